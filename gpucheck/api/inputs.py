@@ -1,0 +1,98 @@
+"""The files, programs and environment that the user points gpucheck at."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterable, Sequence
+from ipaddress import IPv4Network
+from pathlib import Path
+
+from gpucheck.model.errors import InputError
+from gpucheck.model.hostfile import HostEntry, parse_hostfile
+from gpucheck.model.network import InterfaceChoice
+from gpucheck.model.options import OpenMpi
+from gpucheck.model.units import MIB, format_size
+
+_MAX_HOSTFILE_BYTES = 32 * MIB
+_FORWARDED = re.compile("NCCL_.*|UCX_.*|FI_.*|LD_LIBRARY_PATH")
+_TASK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_VERSION_TIMEOUT_S = 10
+
+
+def read_hostfile(path: str) -> list[HostEntry]:
+    try:
+        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(_MAX_HOSTFILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(text) > _MAX_HOSTFILE_BYTES:
+        raise InputError(f"{path}: a hostfile is limited to {format_size(_MAX_HOSTFILE_BYTES)}")
+    return parse_hostfile(text, path)
+
+
+def forwarded_env(requested: Iterable[str]) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
+    for request in requested:
+        name, equals, value = request.partition("=")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise InputError(f"--env: {name!a} is not a variable's name")
+        if not equals and name not in os.environ:
+            raise InputError(f"--env {name}: it is not set here; write --env {name}=VALUE")
+        env[name] = value if equals else os.environ[name]
+    return env
+
+
+def interface_choice(interface: str | None, env: dict[str, str]) -> InterfaceChoice | None:
+    if interface is None:
+        inherited = env.get("NCCL_SOCKET_IFNAME", "")
+        # NCCL reads a value of under two characters as unset.
+        return InterfaceChoice("NCCL_SOCKET_IFNAME", inherited) if len(inherited) > 1 else None
+    try:
+        if "/" in interface:
+            IPv4Network(interface, strict=False)
+    except ValueError as error:
+        raise InputError(f"--interface {interface!a} is not an IPv4 subnet: {error}") from None
+    if not interface.strip("^=, ") or re.fullmatch(r"[0-9]+(\.[0-9]+){3}", interface):
+        raise InputError("--interface takes a NIC's name, or a subnet such as 192.0.2.0/24")
+    return InterfaceChoice("--interface", interface.replace(" ", ""))
+
+
+def site_open_mpi(mpirun: str) -> OpenMpi:
+    found = shutil.which(mpirun)
+    if found is None:
+        raise InputError(f"--mpirun {mpirun}: no such program")
+    try:
+        answer = subprocess.run(
+            [found, "--version"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=_VERSION_TIMEOUT_S,
+            check=False,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise InputError(f"--mpirun {mpirun}: {error}") from None
+    if match := re.search(r"\((?:Open MPI|OpenRTE)\) ([45])\.", answer):
+        return OpenMpi(int(match[1]), str(Path(found).absolute()))
+    said = answer.strip().partition("\n")[0][:100]
+    raise InputError(
+        f"--mpirun {mpirun} is not Open MPI 4 or 5 (its version reads {said!a}); "
+        "drop --mpirun to use the Open MPI that comes with gpucheck"
+    )
+
+
+def refuse_to_be_a_task(arguments: Sequence[str]) -> None:
+    """Each task would start a whole job of its own."""
+    for name in _TASK_COUNTS:
+        if os.environ.get(name, "1") not in ("", "1"):
+            listed = any(word.startswith("--host") for word in arguments)
+            command = shlex.join(
+                ["gpucheck", *arguments, *([] if listed else ["--hostfile", "FILE"])]
+            )
+            raise InputError(
+                f"gpucheck starts its own ranks, but this is one of several tasks "
+                f"({name}={os.environ[name]}). Run it once, without mpirun or srun: {command}"
+            )

@@ -1,0 +1,122 @@
+"""The driver on a host, and whether the host has the GPUs it should."""
+
+from collections.abc import Iterator
+
+from gpucheck.checks.commands import on_host
+from gpucheck.model import nvml
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.units import counted
+from gpucheck.planner.devices import driver_is_absent, has_gpus, unclaimed_pci_gpus, visibility
+
+
+def check_driver(host: Host) -> Iterator[Finding]:
+    facts = host.known
+    if not has_gpus(facts):
+        return
+    if fault := _driver_fault(host):
+        cause, summary, fix = fault
+        evidence = [f"NVML: {error.text}" for error in facts.driver.errors.values()]
+        evidence += [f"PCI lists an NVIDIA GPU at {gpu.address}" for gpu in facts.pci_gpus or []]
+        yield Finding(cause, "fail", [host.name], summary, evidence, fix, left_out=[host.name])
+        return
+    yield from _missing_gpus(host)
+    yield from _visible_devices(host)
+
+
+def check_gpu_presence(hosts: list[Host], backend: str) -> Iterator[Finding]:
+    without = [host for host in hosts if not has_gpus(host.known)]
+    names = [host.name for host in without]
+    evidence = list(dict.fromkeys(map(_why_no_gpu, without)))
+    if backend == "nccl":
+        if without:
+            fix = "Check `nvidia-smi -L` there, take it off the list, or give --backend mpi"
+            summary = "no NVIDIA GPU, so it cannot join an NCCL job"
+            yield Finding(Cause.NO_GPU, "fail", names, summary, evidence, fix, left_out=names)
+        return
+    if without:
+        summary = "no NVIDIA GPU: collectives run over MPI on host memory, not NCCL"
+        yield Finding(Cause.NO_GPU, "skip", names, summary, evidence)
+    if untested := [host.name for host in hosts if has_gpus(host.known)]:
+        summary = "--backend mpi: collectives run on host memory, so no GPU is tested"
+        yield Finding(Cause.GPUS_UNTESTED, "skip", untested, summary)
+
+
+def _why_no_gpu(host: Host) -> str:
+    if driver_is_absent(host.known):
+        return "no NVIDIA driver is loaded"
+    if host.known.driver.gpu_count == 0:
+        return "the driver shows no GPU"
+    return "CUDA_VISIBLE_DEVICES hides every GPU"
+
+
+def _driver_fault(host: Host) -> tuple[Cause, str, str] | None:
+    driver = host.known.driver
+    reboot = on_host(host, "sudo reboot")
+    if driver.stuck_in:
+        how = "crashed" if driver.crashed else "hung"
+        summary = f"NVML {how} while reading the driver ({driver.stuck_in})"
+        return Cause.GPU_UNRESPONSIVE, summary, reboot
+    error = driver.errors.get("loaded") or driver.errors.get("gpu_count")
+    if error is None:
+        return None
+    if error.nvml_code == nvml.LIB_RM_VERSION_MISMATCH:
+        summary = "the driver's kernel module and library differ, as after an upgrade"
+        return Cause.DRIVER_MISMATCH, summary, reboot
+    fixes: dict[int | None, str] = {
+        nvml.LIBRARY_NOT_FOUND: "Install NVIDIA's driver, or put its folder on LD_LIBRARY_PATH",
+        nvml.DRIVER_NOT_LOADED: on_host(host, "sudo modprobe nvidia"),
+        nvml.NO_PERMISSION: "Give this user access to /dev/nvidia*",
+    }
+    fix = fixes.get(error.nvml_code, "Restart the container, if this is one; otherwise reboot")
+    return Cause.DRIVER_UNAVAILABLE, "the NVIDIA driver does not start", fix
+
+
+def _missing_gpus(host: Host) -> Iterator[Finding]:
+    facts = host.known
+    for address in unclaimed_pci_gpus(facts):
+        yield Finding(
+            Cause.GPU_MISSING,
+            "warn" if facts.gpus else "fail",
+            [host.name],
+            f"GPU {address} is on the PCI bus, but the driver does not show it",
+            [f"PCI lists {counted(len(facts.pci_gpus or []), 'GPU')}, NVML {len(facts.gpus)}"],
+            f"Check its power cables, and: {on_host(host, 'sudo dmesg | grep NVRM')}",
+            gpu=address,
+            left_out=[host.name],
+        )
+
+
+def _visible_devices(host: Host) -> Iterator[Finding]:
+    facts = host.known
+    setting = facts.cuda_env.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return
+    visible, bad_entry = visibility(facts)
+    evidence = [f"CUDA_VISIBLE_DEVICES={setting}"]
+    if bad_entry is not None:
+        yield Finding(
+            Cause.DEVICE_ORDINAL_MISMATCH,
+            "warn" if visible else "fail",
+            [host.name],
+            f"{bad_entry!r} in CUDA_VISIBLE_DEVICES is not one of the host's "
+            f"{counted(len(facts.gpus), 'GPU')}, and hides the entries after it",
+            evidence,
+            "unset CUDA_VISIBLE_DEVICES",
+            left_out=[] if visible else [host.name],
+        )
+    elif hidden := len(facts.gpus) - len(visible):
+        summary = f"CUDA_VISIBLE_DEVICES hides {counted(hidden, 'GPU')}"
+        yield Finding(Cause.GPU_HIDDEN, "skip", [host.name], summary, evidence)
+    by_index = any(entry.strip().isdigit() for entry in setting.split(","))
+    mixed_models = len({gpu.name for gpu in facts.gpus if gpu.name}) > 1
+    if by_index and mixed_models and facts.cuda_env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        yield Finding(
+            Cause.DEVICE_ORDINAL_MISMATCH,
+            "warn",
+            [host.name],
+            "gpucheck reads CUDA_VISIBLE_DEVICES in PCI order; with mixed models CUDA may not",
+            evidence,
+            "export CUDA_DEVICE_ORDER=PCI_BUS_ID",
+        )

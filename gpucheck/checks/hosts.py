@@ -1,0 +1,27 @@
+"""Every check that needs only the facts read on the hosts."""
+
+from gpucheck.checks import driver, gpus, software
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.install import Install
+from gpucheck.model.options import Options
+from gpucheck.planner.devices import choose_backend
+
+
+def check_hosts(hosts: list[Host], options: Options) -> list[Finding]:
+    answered = [host for host in hosts if host.facts]
+    backend = choose_backend(answered, options)
+    findings = list(driver.check_gpu_presence(answered, backend))
+    for host in answered:
+        findings += driver.check_driver(host)
+        findings += gpus.check_gpus(host, options)
+        findings += software.check_mpi(host, options)
+        if backend == "nccl":
+            findings += software.check_nccl_beside_lost_gpu(host)
+    return findings
+
+
+def check_libraries(usable: list[Host], install: Install) -> list[Finding]:
+    """These leave no host out: a user's own job may bring its own CUDA libraries."""
+    findings = [found for host in usable for found in software.check_cuda_packages(host, install)]
+    return findings + list(software.check_nccl_versions(usable))

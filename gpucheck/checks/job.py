@@ -1,0 +1,102 @@
+"""What went wrong in a GPU's trial or in a launched job."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gpucheck.checks.commands import on_host
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host, Trial
+from gpucheck.model.findings import Finding
+from gpucheck.model.job import JobFault
+from gpucheck.model.plan import Plan
+from gpucheck.model.sweep import Row
+from gpucheck.model.units import counted, format_size
+
+_KNOWN_ERRORS = (
+    ("planned GPU", Cause.DEVICE_ORDINAL_MISMATCH, "Reboot, so that CUDA and NVML agree again"),
+    ("MPI world", Cause.MPI_MISMATCH, "Drop --mpirun, or set MPI4PY_LIBMPI to its libmpi"),
+    ("OutOfMemory|cudaErrorMemoryAllocation", Cause.GPU_OUT_OF_MEMORY, "Free it, or lower -e"),
+    ("MemoryError", Cause.HOST_OUT_OF_MEMORY, "Lower -e"),
+    ("DevicesUnavailable", Cause.GPU_BUSY, "Wait for the process that holds it"),
+    ("SystemNotReady|NOT_READY", Cause.FABRIC_MANAGER, "sudo systemctl start nvidia-fabricmanager"),
+    ("InsufficientDriver", Cause.DRIVER_TOO_OLD, "Upgrade the NVIDIA driver"),
+    ("ECCUncorrectable", Cause.GPU_ECC, "Reset the GPU; replace it if this recurs"),
+    ("NoKernelImage|NO_BINARY_FOR_GPU", Cause.UNSUPPORTED_GPU_ARCH, "Install the other CUDA extra"),
+    (
+        "ImportError|ModuleNotFound|LibNotFound|cannot open shared|cannot load MPI",
+        Cause.LIBRARY_NOT_FOUND,
+        "Reinstall gpucheck there, with the extra that `gpucheck probe` names",
+    ),
+)
+
+
+def check_trial(host: Host, trial: Trial) -> Iterator[Finding]:
+    if trial.passed:
+        return
+    label = next(gpu.label for gpu in host.known.gpus if gpu.uuid == trial.uuid)
+    kernel_log = f"Look for an Xid, then reset it: {on_host(host, 'sudo dmesg | grep NVRM')}"
+    if trial.error is None:
+        cause, fix, summary = Cause.GPU_UNRESPONSIVE, kernel_log, f"hung during: {trial.stage}"
+    else:
+        cause, fix = _recognise(trial.error) or (Cause.GPU_TRIAL_FAILED, kernel_log)
+        summary = f"failed during: {trial.stage}"
+    evidence = [trial.uuid, *filter(None, [trial.error]), *trial.output]
+    names = [host.name]
+    yield Finding(cause, "fail", names, f"GPU {label} {summary}", evidence, fix, label, names)
+
+
+def check_fault(fault: JobFault, plan: Plan, hosts: list[Host]) -> Finding:
+    first = next(host for host in hosts if host.name == fault.hosts[0])
+    kernel_log = f"Look for a kill or a crash: {on_host(first, 'sudo dmesg | tail')}"
+    who = _describe_rank(fault.ranks[0], plan) if fault.ranks else ""
+    match fault.kind:
+        case "daemon-died":
+            cause, what, fix = Cause.MPI_DAEMON_DIED, "Open MPI ended", kernel_log
+        case "rank-died":
+            cause, what, fix = Cause.RANK_DIED, f"{who} died", kernel_log
+        case "rank-stopped":
+            cause, what = Cause.RANK_STOPPED, f"{who} was stopped"
+            fix = "Find what suspends processes there (a debugger, a scheduler), and run again"
+        case "rank-failed":
+            what = f"{who} failed"
+            unknown = Cause.RANK_FAILED, "Run again with NCCL_DEBUG=INFO to see NCCL's own account"
+            cause, fix = _recognise(fault.detail) or unknown
+        case "timeout":
+            cause, what = Cause.JOB_TIMEOUT, "these hosts still owed a result when time ran out"
+            fix = "Run again on fewer hosts to narrow it down; if it was only slow, raise --timeout"
+    evidence = [*filter(None, [fault.detail]), *fault.output]
+    return Finding(cause, "fail", fault.hosts, f"{what} during: {fault.stage}", evidence, fix)
+
+
+def check_rows(rows: list[Row], plan: Plan) -> Iterator[Finding]:
+    sizes_by_rank = defaultdict(list)
+    for row in rows:
+        for rank in sorted({*row.out_of_place.wrong_ranks, *row.in_place.wrong_ranks}):
+            sizes_by_rank[rank].append(row.size_bytes)
+    if not sizes_by_rank:
+        return
+    placements = plan.placements()
+    total = sum((row.out_of_place.wrong or 0) + (row.in_place.wrong or 0) for row in rows)
+    yield Finding(
+        Cause.WRONG_VALUES,
+        "fail",
+        list(dict.fromkeys(placements[rank][0].name for rank in sizes_by_rank)),
+        f"{counted(total, 'element')} came out wrong, on {counted(len(sizes_by_rank), 'rank')}",
+        [
+            f"{_describe_rank(rank, plan)} on {placements[rank][0].name} saw wrong values at "
+            f"{counted(len(sizes), 'size')}, first at {format_size(sizes[0])}"
+            for rank, sizes in list(sizes_by_rank.items())[:16]
+        ],
+        "Keep real jobs off these devices. A rank may only be passing on what it received: "
+        "run again on fewer hosts or GPUs to find the source",
+    )
+
+
+def _describe_rank(rank: int, plan: Plan) -> str:
+    gpu = plan.placements()[rank][1] if plan.backend == "nccl" else None
+    return f"rank {rank} ({gpu})" if gpu else f"rank {rank}"
+
+
+def _recognise(error: str) -> tuple[Cause, str] | None:
+    return next(((c, fix) for pattern, c, fix in _KNOWN_ERRORS if re.search(pattern, error)), None)

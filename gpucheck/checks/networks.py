@@ -1,0 +1,174 @@
+"""What the TCP tests say about each network, and about the hosts that fail on it."""
+
+from collections.abc import Iterator
+
+from gpucheck.checks.commands import on_host
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding, Status
+from gpucheck.model.network import Network, PathTest
+from gpucheck.planner.candidates import holds, primary, selectable_nics
+from gpucheck.planner.network import listed_on
+from gpucheck.planner.paths import working_hosts
+
+_EVIDENCE_LINES = 4
+_IP_AND_ICMP_HEADER_BYTES = 28
+
+
+def check_networks(
+    networks: list[Network], chosen: Network | None, hosts: list[Host]
+) -> Iterator[Finding]:
+    if chosen is None:
+        yield _no_network(networks, hosts)
+        return
+    for network in networks:
+        if network is chosen:
+            yield from failing_hosts(network, hosts, "fail", leave_out=True)
+            yield from _absent_hosts(network, hosts)
+            yield from check_routes(network, hosts)
+        elif working_hosts(network):
+            yield from failing_hosts(network, hosts, "warn", leave_out=False)
+        else:
+            yield Finding(
+                Cause.WRONG_INTERFACE,
+                "warn",
+                list(network.endpoints),
+                f"{network.name} connects no two hosts; left to choose, NCCL or MPI can hang",
+                _describe([test for test in network.tests if test.outcome != "ok"], network)[:1],
+                f"Give other jobs the plan's NCCL_SOCKET_IFNAME, which selects {chosen.name}",
+            )
+
+
+def failing_hosts(
+    network: Network, hosts: list[Host], status: Status, *, leave_out: bool
+) -> Iterator[Finding]:
+    """A finding for each host that fails against hosts which work with each other."""
+    working = set(working_hosts(network))
+    tests_by_suspect: dict[str, list[PathTest]] = {
+        name: [] for name in network.endpoints if name not in working
+    }
+    for test in network.tests:
+        for name, other in ((test.source, test.target), (test.target, test.source)):
+            if name not in working and other in working:
+                tests_by_suspect[name].append(test)
+
+    for host in hosts:
+        if (tests := tests_by_suspect.get(host.name)) is None:
+            continue
+        failed = [test for test in tests if test.outcome != "ok"]
+        peers = {name for test in failed for name in (test.source, test.target)} - {host.name}
+        cause, symptom, fix = _diagnose(host, network, tests)
+        # If it fails with one peer and no other, the tests cannot tell which end is at fault.
+        one_path = len(peers) == 1 and len(tests) > 2
+        yield Finding(
+            cause,
+            status,
+            [host.name, *peers] if one_path else [host.name],
+            f"on {network.name}, {'between these two only, ' if one_path else ''}{symptom}",
+            _describe(failed, network),
+            fix,
+            left_out=[host.name] if leave_out else [],
+        )
+
+
+def dead_network(network: Network, hosts: list[Host]) -> Finding:
+    """No two hosts work, so there is no good host to compare with."""
+    members = [host for host in hosts if host.name in network.endpoints]
+    reached = {test.target for test in network.tests if test.outcome == "ok"}
+    blamed = [host for host in members if host.name not in reached] or members
+    cause, symptom, fix = _diagnose(blamed[0], network, network.tests)
+    failed = [test for test in network.tests if test.outcome != "ok"]
+    names = [host.name for host in blamed]
+    summary = f"on {network.name}, {symptom}"
+    return Finding(cause, "fail", names, summary, _describe(failed, network), fix)
+
+
+def check_routes(network: Network, hosts: list[Host]) -> Iterator[Finding]:
+    detours = {
+        test.source: test.source_address
+        for test in network.tests
+        if test.outcome == "ok" and test.source_address != network.endpoints[test.source].address
+    }
+    for host in hosts:
+        if host.name not in detours:
+            continue
+        planned = network.endpoints[host.name]
+        nics = {nic.name: nic for nic in host.known.nics}
+        taken = next((nic for nic in nics.values() if holds(nic, detours[host.name])), None)
+        if taken and taken.name != planned.interface:
+            subnet = primary(nics[planned.interface]).network
+            route = f"{subnet} dev {planned.interface} src {planned.address}"
+            yield Finding(
+                Cause.ROUTE_MISMATCH,
+                "warn",
+                [host.name],
+                f"{planned.interface} is planned, but the route sends through {taken.name}",
+                [f"connections left from {detours[host.name]}, not {planned.address}"],
+                on_host(host, f"sudo ip route replace {route}"),
+            )
+
+
+def describe_nics(host: Host) -> str:
+    nics = (f"{nic.name} {nic.addresses[0]}" for nic in selectable_nics(host.known))
+    return f"{host.name} has {', '.join(nics)}"
+
+
+def _no_network(networks: list[Network], hosts: list[Host]) -> Finding:
+    if networks:
+        return dead_network(max(networks, key=lambda one: listed_on(one, hosts)), hosts)
+    return Finding(
+        Cause.NETWORK_UNREACHABLE,
+        "fail",
+        [host.name for host in hosts],
+        "the hosts have no IPv4 subnet or route in common",
+        [describe_nics(host) for host in hosts[:_EVIDENCE_LINES]],
+        "Give each host its own IPv4 address on a network that the others reach",
+    )
+
+
+def _absent_hosts(network: Network, hosts: list[Host]) -> Iterator[Finding]:
+    for host in hosts:
+        if host.name not in network.endpoints:
+            yield Finding(
+                Cause.INTERFACE_NOT_FOUND,
+                "fail",
+                [host.name],
+                f"it has no running interface on {network.name}, the best network of the others",
+                [describe_nics(host)],
+                f"Bring its link up, or give --interface; see {on_host(host, 'ip addr')}",
+                left_out=[host.name],
+            )
+
+
+def _diagnose(host: Host, network: Network, tests: list[PathTest]) -> tuple[Cause, str, str]:
+    own = network.endpoints[host.name]
+    nic = next(nic for nic in host.known.nics if nic.name == own.interface)
+    peer = next(end.address for name, end in network.endpoints.items() if name != host.name)
+    outcomes = {test.outcome for test in tests}
+    if "stalled" in outcomes:
+        ping = f"ping -c 1 -M do -s {nic.mtu - _IP_AND_ICMP_HEADER_BYTES} {peer}"
+        return (
+            Cause.MTU_MISMATCH,
+            f"small packets arrive but full-size ones (MTU {nic.mtu}) are dropped",
+            f"Use one MTU on NICs and switch ports, until this works: {on_host(host, ping)}",
+        )
+    # Some TCP gets through, ssh's included, so the link is up and something filters.
+    if outcomes & {"ok", "refused"} or holds(nic, host.known.ssh_address):
+        rule = f"sudo iptables -I INPUT -p tcp -s {primary(nic).network} -j ACCEPT"
+        return (
+            Cause.PORT_BLOCKED,
+            "TCP connections between hosts are blocked",
+            f"Allow TCP among the job's hosts in the firewall, as with: {on_host(host, rule)}",
+        )
+    return (
+        Cause.NETWORK_UNREACHABLE,
+        "no connection gets through in either direction",
+        f"Check cable, switch port and firewall: {on_host(host, f'ping -c 1 {peer}')}",
+    )
+
+
+def _describe(tests: list[PathTest], network: Network) -> list[str]:
+    return [
+        f"{test.source} -> {test.target} ({network.endpoints[test.target].address}): {test.detail}"
+        for test in tests[:_EVIDENCE_LINES]
+    ]

@@ -1,0 +1,83 @@
+"""Whether the cluster can give what -g, --min-gpus and --strict ask for."""
+
+from collections.abc import Iterator
+
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.hostnames import fold
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Plan
+from gpucheck.model.units import counted
+from gpucheck.planner.devices import gpu_capacity, usable_gpus
+
+
+def check_request(
+    plan: Plan, hosts: list[Host], findings: list[Finding], options: Options
+) -> Iterator[Finding]:
+    """A failure here refuses the plan."""
+    usable = usable_gpus(hosts, findings)
+    planned = {host.name for host in plan.hosts}
+    capacities = {h.name: gpu_capacity(h, usable[h.name]) for h in hosts if h.name in planned}
+    asked = {"-g": options.gpus_per_host}
+    if plan.backend == "nccl" and options.ranks_per_host:
+        asked["--ranks-per-host"] = options.ranks_per_host
+    for flag, wanted in asked.items():
+        if isinstance(wanted, int) and wanted > min(capacities.values()):
+            yield _too_many(flag, wanted, capacities, {name: len(usable[name]) for name in planned})
+            return
+    if plan.backend == "nccl" and plan.ranks > sum(len(set(host.gpus)) for host in plan.hosts):
+        summary = "--ranks-per-host is above -g, and NCCL cannot put two ranks on one GPU"
+        fix = "Drop --ranks-per-host"
+        yield Finding(Cause.TOO_MANY_GPUS_REQUESTED, "fail", list(capacities), summary, fix=fix)
+        return
+
+    in_use = {host.name: len(set(host.gpus)) for host in plan.hosts}
+    if options.min_gpus and sum(in_use.values()) < options.min_gpus:
+        yield Finding(
+            Cause.TOO_FEW_GPUS,
+            "fail",
+            [],
+            f"--min-gpus asks for {options.min_gpus}; the plan has {sum(in_use.values())}",
+            fix="Mend what the other findings name, or lower --min-gpus",
+        )
+    if idle := {name: n for name in in_use if (n := len(usable[name]) - in_use[name])}:
+        yield Finding(
+            Cause.GPUS_UNTESTED,
+            "skip",
+            list(idle),
+            f"this plan leaves {counted(sum(idle.values()), 'healthy GPU')} untested",
+            fix="-g counts GPUs per host, one rank each; without it or slots, all are used",
+        )
+
+
+def check_strict(findings: list[Finding], options: Options) -> Iterator[Finding]:
+    problems = [finding for finding in findings if finding.is_problem]
+    if options.strict and problems:
+        ids = ", ".join(dict.fromkeys(finding.id for finding in problems))
+        summary = f"--strict allows no warning and nothing left out; found {ids}"
+        yield Finding(Cause.STRICT, "fail", [], summary, fix="Mend those, or drop --strict")
+
+
+def _too_many(
+    flag: str, wanted: int, capacities: dict[str, int], healthy: dict[str, int]
+) -> Finding:
+    short = [name for name, capacity in capacities.items() if capacity < wanted]
+    by_limit: dict[str, list[str]] = {}
+    for name in short:
+        limit = counted(healthy[name], "usable GPU")
+        if capacities[name] < healthy[name]:
+            limit += f", capped at {capacities[name]} by slots"
+        by_limit.setdefault(limit, []).append(name)
+    largest = min(capacities.values())
+    return Finding(
+        Cause.TOO_MANY_GPUS_REQUESTED,
+        "fail",
+        short,
+        f"{flag} {wanted} asks for more GPUs than a host can give; "
+        + (f"the largest number that works is {largest}" if largest else "it has none"),
+        [f"{fold(names)}: {limit}" for limit, names in by_limit.items()],
+        f"Use {flag} {largest}, or drop {flag} to use every healthy GPU"
+        if largest
+        else f"Drop {flag}; without GPUs, --ranks-per-host sets the number of ranks",
+    )

@@ -1,0 +1,67 @@
+"""The interface that the user chose is kept or refused, never replaced."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpucheck.checks.networks import check_routes, dead_network, describe_nics, failing_hosts
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.network import InterfaceChoice, Network
+from gpucheck.planner.candidates import endpoint, is_dialable
+from gpucheck.planner.paths import working_hosts
+from gpucheck.planner.user_choice import chosen_nics
+
+
+def check_selection(
+    choice: InterfaceChoice, hosts: list[Host], shared: set[str]
+) -> Iterator[Finding]:
+    """What can be refused without dialling."""
+    fix = _let_gpucheck_choose(choice)
+    selected = {host.name: chosen_nics(choice, host) for host in hosts}
+    if lacking := [host for host in hosts if not selected[host.name]]:
+        yield Finding(
+            Cause.INTERFACE_NOT_FOUND,
+            "fail",
+            [host.name for host in lacking],
+            f"{choice} matches no running interface with an IPv4 address",
+            [describe_nics(host) for host in lacking[:4]],
+            fix,
+        )
+    useless = [
+        (name, endpoint(nic))
+        for name, nics in selected.items()
+        for nic in nics
+        if not is_dialable(nic, shared)
+    ]
+    if useless and len(hosts) > 1:
+        yield Finding(
+            Cause.WRONG_INTERFACE,
+            "fail",
+            list(dict.fromkeys(name for name, _ in useless)),
+            f"{choice} selects an address that several hosts have, so no peer can reach it",
+            list(dict.fromkeys(f"{end.interface} is {end.address}" for _, end in useless)),
+            fix,
+        )
+
+
+def check_tested_choice(
+    choice: InterfaceChoice, networks: list[Network], hosts: list[Host]
+) -> Iterator[Finding]:
+    for network in networks:
+        if working_hosts(network):
+            found = list(failing_hosts(network, hosts, "fail", leave_out=False))
+        else:
+            found = [dead_network(network, hosts)]
+            if found[0].id == Cause.NETWORK_UNREACHABLE:
+                fix = _let_gpucheck_choose(choice)
+                found = [replace(found[0], id=Cause.WRONG_INTERFACE, fix=fix)]
+        for finding in found:
+            yield replace(finding, summary=f"{choice} fails: {finding.summary}")
+        yield from check_routes(network, hosts)
+
+
+def _let_gpucheck_choose(choice: InterfaceChoice) -> str:
+    undo = "Drop --interface" if choice.source == "--interface" else "unset NCCL_SOCKET_IFNAME"
+    return f"{undo}, and gpucheck finds a network that works"

@@ -1,0 +1,39 @@
+"""The command line. Its modules import the rest of gpucheck late, so that --help is instant."""
+
+import sys
+
+import click
+
+from gpucheck import __version__
+from gpucheck.cli.benchmark import benchmark_commands
+from gpucheck.cli.probe import probe
+
+
+@click.group(
+    commands=[probe, *benchmark_commands()],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 could not be judged.",
+)
+@click.version_option(__version__, prog_name="gpucheck")
+def gpucheck() -> None:
+    """From a hostfile to a launch proven to work, or to the host, the cause and the fix.
+
+    \b
+    Examples:
+      gpucheck probe --hostfile hosts
+      gpucheck allreduce --hostfile hosts -b 8 -e 128M
+    """
+
+
+def main() -> None:
+    try:
+        sys.exit(gpucheck.main(prog_name="gpucheck", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        if "--json" in sys.argv:
+            from gpucheck.cli.running import print_bad_input
+
+            print_bad_input(sys.argv[1], error.format_message())
+        sys.exit(2)
+    except click.Abort:
+        sys.exit(130)

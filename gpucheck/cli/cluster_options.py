@@ -1,0 +1,92 @@
+"""The options of every command that touches hosts."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _gpus_per_host(_: click.Context, __: click.Parameter, text: str) -> int | str:
+    if text in ("auto", "min"):
+        return text
+    if not text.isascii() or not text.isdigit() or not 1 <= int(text[:9]) < 10**8:
+        raise click.BadParameter(f"{text!a} is not auto, min or a number from 1 up")
+    return int(text)
+
+
+def _seconds(_: click.Context, __: click.Parameter, seconds: float) -> float:
+    if not 0 < seconds <= 1e6:  # also refuses nan
+        raise click.BadParameter("it must be above 0 and at most 1000000")
+    return seconds
+
+
+_OPTIONS = (
+    click.option("--hostfile", metavar="FILE", help="The hosts, one a line. [default: this host]"),
+    click.option("--hosts", metavar="LIST", help="The hosts, as in a,b:4,node[01-08]."),
+    click.option(
+        "-g",
+        "--ngpus",
+        "gpus_per_host",
+        metavar="auto|min|N",
+        default="auto",
+        callback=_gpus_per_host,
+        help="GPUs per host, one rank each: all that are healthy (auto), the most that every "
+        "host has (min), or N.",
+    ),
+    click.option(
+        "--min-gpus",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Fail unless the plan has N GPUs in all.",
+    ),
+    click.option("--strict", is_flag=True, help="Fail on a warning, or if anything is left out."),
+    click.option(
+        "--interface",
+        metavar="NAME|CIDR",
+        help="Test and use this network. [default: NCCL_SOCKET_IFNAME, else the best that works]",
+    ),
+    click.option(
+        "--backend",
+        type=click.Choice(["auto", "nccl", "mpi"], case_sensitive=False),
+        default="auto",
+        help="auto is NCCL, or MPI on host memory where there is no GPU.",
+    ),
+    click.option(
+        "--ranks-per-host",
+        type=click.IntRange(1, 1024),
+        metavar="N",
+        help="[default: one per GPU, else the slots, else 1; 2 with no host list]",
+    ),
+    click.option(
+        "--python",
+        metavar="PATH",
+        help="The Python that has gpucheck, on every host. [default: this one]",
+    ),
+    click.option("--mpirun", metavar="PATH", help="A site's Open MPI 4 or 5. [default: embedded]"),
+    click.option(
+        "--timeout",
+        "timeout_s",
+        type=float,
+        metavar="SECONDS",
+        default=60.0,
+        callback=_seconds,
+        help="Give up after this long without progress. [default: 60]",
+    ),
+    click.option(
+        "--env",
+        multiple=True,
+        metavar="NAME[=VALUE]",
+        help="Pass a variable to every host; NCCL_*, UCX_*, FI_* and LD_LIBRARY_PATH always are.",
+    ),
+    click.option("--share-gpus", is_flag=True, help="Also use GPUs that others are using."),
+    click.option("--dry-run", is_flag=True, help="Print the launch, and put no work on a GPU."),
+    click.option("--json", "as_json", is_flag=True, help="Print only the report on stdout."),
+)
+
+
+def cluster_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command

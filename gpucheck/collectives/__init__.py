@@ -1,0 +1,1 @@
+"""The table of operations, the timing loop and the two communicators."""

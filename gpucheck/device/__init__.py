@@ -1,0 +1,1 @@
+"""The thin layer over CuPy or NumPy: allocate, fill, compare, wait."""

@@ -1,0 +1,74 @@
+"""GPU memory, kernels and a stream, through CuPy. Only a GPU can run this, so it is kept thin."""
+
+import ctypes
+import uuid
+
+import cupy
+import numpy as np
+
+from gpucheck.device import kernels
+from gpucheck.device.base import Tile
+
+_THREADS_PER_BLOCK = 256
+_MAX_BLOCKS = 4096
+_CUDA_NOT_READY = 600
+
+
+class CudaDevice:
+    def __init__(self, planned_uuid: str) -> None:
+        # Counting first lets CuPy name the error if CUDA cannot start.
+        visible = [_uuid_of(ordinal) for ordinal in range(cupy.cuda.runtime.getDeviceCount())]
+        if planned_uuid not in visible:
+            raise RuntimeError(f"the planned GPU is {planned_uuid}, but CUDA shows {visible}")
+        cupy.cuda.Device(visible.index(planned_uuid)).use()
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._stream.use()
+        self.stream_pointer: int = self._stream.ptr
+        self._kernels = cupy.RawModule(code=kernels.SOURCE)
+        self._allocations: list[object] = []
+
+    def free_bytes(self) -> int:
+        return int(cupy.cuda.runtime.memGetInfo()[0])
+
+    def allocate(self, size_bytes: int) -> int:
+        memory = cupy.cuda.Memory(size_bytes)
+        self._allocations.append(memory)
+        cupy.cuda.runtime.memsetAsync(memory.ptr, 0, size_bytes, self.stream_pointer)
+        return int(memory.ptr)
+
+    def fill(self, address: int, count: int, tile: Tile) -> None:
+        self.run(f"fill_{tile.itemsize}", address, count, cupy.asarray(tile), np.uint64(len(tile)))
+
+    def count_wrong(self, address: int, count: int, tile: Tile) -> int:
+        wrong = cupy.asarray(np.zeros(1, np.uint64))
+        kernel = f"count_wrong_{tile.itemsize}"
+        self.run(kernel, address, count, cupy.asarray(tile), np.uint64(len(tile)), wrong)
+        return int(wrong.get()[0])
+
+    def run(self, kernel: str, address: int, count: int, *arguments: object) -> None:
+        blocks = min(_MAX_BLOCKS, count // _THREADS_PER_BLOCK + 1)
+        self._kernels.get_function(kernel)(
+            (blocks,), (_THREADS_PER_BLOCK,), (np.uint64(address), np.uint64(count), *arguments)
+        )
+        self._stream.synchronize()
+
+    def is_idle(self) -> bool:
+        # Stream.done would read a CUDA error as "not ready", for ever.
+        status = cupy.cuda.runtime.streamQuery(self.stream_pointer)
+        if status not in (0, _CUDA_NOT_READY):
+            raise cupy.cuda.runtime.CUDARuntimeError(status)
+        return bool(status == 0)
+
+
+def _uuid_of(ordinal: int) -> str:
+    # From the driver, because CuPy's copy of the UUID ends at its first zero byte.
+    driver = ctypes.CDLL("libcuda.so.1")
+    device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    status = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), ordinal)
+        or driver.cuDeviceGetUuid(raw, device)
+    )
+    if status:
+        raise RuntimeError(f"CUDA driver error {status} while reading the UUID of device {ordinal}")
+    return f"GPU-{uuid.UUID(bytes=raw.raw)}"

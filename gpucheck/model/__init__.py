@@ -1,0 +1,1 @@
+"""Typed records and the parsers of what users type. No I/O."""

@@ -1,0 +1,72 @@
+"""The ids that findings carry. An id is never renamed or removed: stored reports hold them."""
+
+from enum import StrEnum, auto
+
+
+class Cause(StrEnum):
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[str]) -> str:
+        return name.lower().replace("_", "-")
+
+    # The request
+    BAD_INPUT = auto()
+    DUPLICATE_HOST = auto()
+    TOO_MANY_GPUS_REQUESTED = auto()
+    TOO_FEW_GPUS = auto()
+    GPUS_UNTESTED = auto()
+    STRICT = auto()
+
+    # Reaching a host
+    HOST_UNREACHABLE = auto()
+    HOST_LOST = auto()
+    SSH_FAILURE = auto()
+    GPUCHECK_MISSING = auto()
+    GPUCHECK_VERSION_MISMATCH = auto()
+    AGENT_FAILURE = auto()
+
+    # GPUs
+    NO_GPU = auto()
+    DRIVER_MISMATCH = auto()
+    DRIVER_UNAVAILABLE = auto()
+    GPU_LOST = auto()
+    GPU_MISSING = auto()
+    GPU_UNRESPONSIVE = auto()
+    GPU_UNREADABLE = auto()
+    GPU_HIDDEN = auto()
+    GPU_BUSY = auto()
+    GPU_ECC = auto()
+    GPU_MIG = auto()
+    GPU_COMPUTE_PROHIBITED = auto()
+    GPU_TRIAL_FAILED = auto()
+    GPU_OUT_OF_MEMORY = auto()
+    DEVICE_ORDINAL_MISMATCH = auto()
+    FABRIC_MANAGER = auto()
+
+    # Software
+    LIBRARY_NOT_FOUND = auto()
+    CUDA_PACKAGES_MIXED = auto()
+    DRIVER_TOO_OLD = auto()
+    UNSUPPORTED_GPU_ARCH = auto()
+    NCCL_VERSION_MISMATCH = auto()
+    NCCL_BLOCKED_BY_GPU = auto()
+    MPI_DAEMON_NOT_FOUND = auto()
+    MPI_MISMATCH = auto()
+
+    # Networks
+    WRONG_INTERFACE = auto()
+    INTERFACE_NOT_FOUND = auto()
+    NETWORK_UNREACHABLE = auto()
+    PORT_BLOCKED = auto()
+    MTU_MISMATCH = auto()
+    ROUTE_MISMATCH = auto()
+
+    # The job
+    WRONG_VALUES = auto()
+    SIZES_CAPPED = auto()
+    RANK_FAILED = auto()
+    RANK_DIED = auto()
+    RANK_STOPPED = auto()
+    MPI_DAEMON_DIED = auto()
+    HOST_OUT_OF_MEMORY = auto()
+    JOB_TIMEOUT = auto()
+    INTERRUPTED = auto()

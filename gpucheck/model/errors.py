@@ -1,0 +1,5 @@
+"""The error that ends in exit code 2."""
+
+
+class InputError(Exception):
+    """Bad usage or input; the message says where, and how to mend it."""

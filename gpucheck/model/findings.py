@@ -1,0 +1,35 @@
+"""Verdicts, each with what was seen and how to mend it."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct, field
+
+from gpucheck.model.causes import Cause
+
+Status = Literal["fail", "unknown", "warn", "skip", "pass"]
+_WORST_FIRST: tuple[Status, ...] = ("fail", "unknown", "warn", "skip", "pass")
+
+
+class Finding(Struct, frozen=True):
+    id: Cause
+    status: Status
+    hosts: list[str]
+    summary: str
+    evidence: list[str] = field(default_factory=list)
+    fix: str = ""
+    gpu: str | None = None
+    left_out: list[str] = field(default_factory=list)  # these hosts, or only `gpu` on them
+
+    @property
+    def is_problem(self) -> bool:
+        return self.status not in ("pass", "skip")
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.status))
+
+
+def overall_status(findings: Iterable[Finding]) -> Status:
+    problems = worst_first(finding for finding in findings if finding.is_problem)
+    return problems[0].status if problems else "pass"

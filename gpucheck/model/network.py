@@ -1,0 +1,38 @@
+"""Candidate networks and the TCP tests made on them."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+# "stalled": connected and exchanged a few bytes, but full-size packets never arrived.
+Outcome = Literal["ok", "refused", "unreachable", "stalled"]
+
+
+class Endpoint(Struct, frozen=True):
+    interface: str
+    address: str
+
+
+class PathTest(Struct, frozen=True):
+    source: str
+    target: str
+    outcome: Outcome
+    detail: str = ""
+    source_address: str | None = None  # the one that the source's route picked
+
+
+class Network(Struct):
+    """At most one NIC for each host, by host name."""
+
+    name: str
+    endpoints: dict[str, Endpoint]
+    tests: list[PathTest] = field(default_factory=list)
+    speeds_gbit_s: dict[str, list[float]] = field(default_factory=dict)  # trials, by receiver
+
+
+class InterfaceChoice(Struct, frozen=True):
+    source: Literal["--interface", "NCCL_SOCKET_IFNAME"]
+    value: str
+
+    def __str__(self) -> str:
+        return f"{self.source}{' ' if self.source == '--interface' else '='}{self.value}"

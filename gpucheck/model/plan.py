@@ -1,0 +1,42 @@
+"""Which ranks run where, on which GPU and interface."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpucheck.model.causes import Cause
+
+Backend = Literal["nccl", "mpi"]
+
+
+class HostPlan(Struct, kw_only=True, frozen=True):
+    host: str
+    hostname: str
+    name: str
+    ranks: int
+    gpus: list[str]  # a UUID for each rank; empty without GPUs
+    interface: str
+    address: str
+    env: dict[str, str]
+
+
+class Exclusion(Struct, frozen=True):
+    host: str
+    gpu: str | None  # None: the whole host
+    finding: Cause
+
+
+class Plan(Struct, kw_only=True, frozen=True):
+    backend: Backend
+    ranks: int
+    uniform_gpus: int
+    hosts: list[HostPlan]
+    excluded: list[Exclusion]
+
+    def placements(self) -> list[tuple[HostPlan, str | None]]:
+        """The host and GPU of each rank, in rank order."""
+        return [
+            (host, host.gpus[local_rank] if host.gpus else None)
+            for host in self.hosts
+            for local_rank in range(host.ranks)
+        ]

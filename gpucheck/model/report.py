@@ -1,0 +1,38 @@
+"""What a command returns, and the JSON that --json prints. docs/report.md lists the keys."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from gpucheck import __version__
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding, Status, overall_status, worst_first
+from gpucheck.model.network import Network
+from gpucheck.model.plan import Plan
+from gpucheck.model.sweep import Row, Sweep
+
+SCHEMA = 1
+EXIT_PASSED, EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNKNOWN, EXIT_INTERRUPTED = 0, 1, 2, 3, 130
+
+
+class Report(Struct, kw_only=True):
+    schema: int = SCHEMA
+    gpucheck: str = __version__
+    command: str
+    status: Status = "unknown"
+    exit_code: int = EXIT_UNKNOWN
+    job: Literal["pass", "fail"] | None = None  # None: nothing was launched
+    hosts: list[Host] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    networks: list[Network] = field(default_factory=list)
+    plan: Plan | None = None
+    launch: list[str] | None = None
+    nccl_tests_command: str | None = None
+    sweep: Sweep | None = None
+    results: list[Row] = field(default_factory=list)
+
+    def conclude(self, exit_code: int) -> "Report":
+        self.findings = worst_first(self.findings)
+        self.status = overall_status(self.findings)
+        self.exit_code = exit_code
+        return self

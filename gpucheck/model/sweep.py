@@ -1,0 +1,76 @@
+"""A benchmark's settings and its rows."""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from gpucheck.model.errors import InputError
+from gpucheck.model.units import MIB, format_size
+
+DEFAULT_BYTES = 32 * MIB
+MAX_SIZES = 100_000
+
+
+class Sweep(Struct, kw_only=True, frozen=True):
+    collective: str
+    min_bytes: int = DEFAULT_BYTES
+    max_bytes: int = DEFAULT_BYTES
+    step_factor: int = 2
+    step_bytes: int | None = None  # replaces the factor
+    iterations: int = 20
+    warmup_iterations: int = 1
+    check_rounds: int = 1
+
+    def __post_init__(self) -> None:
+        if self.min_bytes > self.max_bytes:
+            raise InputError(
+                f"-b ({format_size(self.min_bytes)}) is above -e ({format_size(self.max_bytes)})"
+            )
+        if self.step_bytes and (self.max_bytes - self.min_bytes) // self.step_bytes >= MAX_SIZES:
+            raise InputError(f"this sweep has more than {MAX_SIZES:,} sizes; raise -i, or use -f")
+
+    def sizes_bytes(self) -> list[int]:
+        if self.step_bytes:
+            return list(range(self.min_bytes, self.max_bytes + 1, self.step_bytes))
+        sizes = [self.min_bytes]
+        while sizes[-1] * self.step_factor <= self.max_bytes:
+            sizes.append(sizes[-1] * self.step_factor)
+        return sizes
+
+
+def make_sweep(
+    min_bytes: int | None,
+    max_bytes: int | None,
+    step_factor: int | None,
+    step_bytes: int | None,
+    **settings: Any,
+) -> Sweep:
+    """Fill in the size flags that were not given."""
+    # As in nccl-tests, a factor above 1 overrides -i, and -f 1 asks for linear steps.
+    if step_factor == 1:
+        step_bytes = step_bytes or MIB
+    elif step_factor:
+        step_bytes = None
+    return Sweep(
+        min_bytes=min_bytes or min(DEFAULT_BYTES, max_bytes or DEFAULT_BYTES),
+        max_bytes=max_bytes or max(DEFAULT_BYTES, min_bytes or DEFAULT_BYTES),
+        step_factor=step_factor or 2,
+        step_bytes=step_bytes,
+        **settings,
+    )
+
+
+class Measurement(Struct, frozen=True):
+    time_us: float
+    algbw_gb_s: float
+    busbw_gb_s: float
+    wrong: int | None  # None: not checked
+    wrong_ranks: list[int] = field(default_factory=list)
+
+
+class Row(Struct, kw_only=True, frozen=True):
+    collective: str
+    size_bytes: int
+    count: int
+    out_of_place: Measurement
+    in_place: Measurement

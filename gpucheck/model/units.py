@@ -1,0 +1,36 @@
+"""Sizes, counts and versions, as people write them."""
+
+import re
+from decimal import Decimal
+
+from gpucheck.model.errors import InputError
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) ?(?:([KMG])I?)?B?", re.I)
+_UNIT_BYTES = {"G": GIB, "M": MIB, "K": KIB}
+
+
+def parse_size_bytes(text: str) -> int:
+    """Read `8`, `1.5k`, `128M` or `2GiB`; suffixes are powers of 1024, as in nccl-tests."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise InputError(f"{text!r} is not a size; write bytes, or a number with K, M or G")
+    return int(Decimal(match[1]) * _UNIT_BYTES.get((match[2] or "").upper(), 1))
+
+
+def format_size(size_bytes: int) -> str:
+    for unit, unit_bytes in _UNIT_BYTES.items():
+        if size_bytes >= unit_bytes:
+            return f"{round(size_bytes / unit_bytes, 1):g} {unit}iB"
+    return f"{size_bytes} B"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,1 @@
+"""Snapshot + findings -> plan. Pure."""

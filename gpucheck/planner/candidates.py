@@ -1,0 +1,132 @@
+"""The networks worth testing, worked out from addresses and routes. Names prove nothing."""
+
+from collections import Counter, defaultdict
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network
+
+from gpucheck.model.facts import Host, HostFacts, Nic
+from gpucheck.model.network import Endpoint, Network
+
+Members = dict[str, Nic]  # by host name
+
+
+def primary(nic: Nic) -> IPv4Interface:
+    return IPv4Interface(nic.addresses[0])
+
+
+def endpoint(nic: Nic) -> Endpoint:
+    return Endpoint(nic.name, nic.addresses[0].partition("/")[0])
+
+
+def holds(nic: Nic, address: str | None) -> bool:
+    return any(own.partition("/")[0] == address for own in nic.addresses)
+
+
+def selectable_nics(facts: HostFacts) -> list[Nic]:
+    """NICs that NCCL can be given by name; it would read an alias such as eth0:1 as eth0."""
+    return [nic for nic in facts.nics if nic.running and nic.addresses and ":" not in nic.name]
+
+
+def shared_addresses(hosts: list[Host]) -> set[str]:
+    """Addresses such as docker0's, which lead back to whoever dials them."""
+    owners = Counter(
+        address
+        for host in hosts
+        if host.facts
+        for address in {own.partition("/")[0] for nic in host.facts.nics for own in nic.addresses}
+    )
+    return {address for address, count in owners.items() if count > 1}
+
+
+def is_dialable(nic: Nic, shared: set[str]) -> bool:
+    return not primary(nic).ip.is_loopback and endpoint(nic).address not in shared
+
+
+def preferred_nic(host: Host, nics: list[Nic]) -> Nic:
+    """Among NICs in one subnet: the one with the listed address, else the one the route takes."""
+    routed = _route_interface(host.known, primary(nics[0]).network.network_address + 1)
+    return max(nics, key=lambda nic: (holds(nic, host.listed_address), nic.name == routed))
+
+
+def candidate_networks(hosts: list[Host], shared: set[str]) -> list[Network]:
+    subnets = {host.name: _nic_by_subnet(host, shared) for host in hosts}
+    by_subnet: defaultdict[IPv4Network, Members] = defaultdict(dict)
+    for name, nics in subnets.items():
+        for subnet, nic in nics.items():
+            by_subnet[subnet][name] = nic
+
+    # Three anchors, in case one lacks a network that the others have.
+    anchors = [hosts[index] for index in sorted({0, len(hosts) // 2, len(hosts) - 1})]
+    routed = [
+        _routed_from(anchor, nic, hosts, subnets)
+        for anchor in anchors
+        for subnet, nic in subnets[anchor.name].items()
+        if len(by_subnet[subnet]) < len(hosts)
+    ]
+    found = [*by_subnet.values(), *routed]
+    if not any(len(members) == len(hosts) for members in found):
+        found.append(_listed(hosts, subnets))  # policy routing, which the main table does not show
+    return [as_network(members) for members in _largest_distinct(found)]
+
+
+def as_network(members: Members) -> Network:
+    names = Counter(nic.name for nic in members.values())
+    subnets = {str(primary(nic).network) for nic in members.values()}
+    where = subnets.pop() if len(subnets) == 1 else "routed"
+    if len(names) == 1:
+        name = f"{next(iter(names))} ({where})"
+    else:
+        name = f"{'/'.join(list(names)[:2])}{'/...' if len(names) > 2 else ''} ({where})"
+    return Network(name, {host: endpoint(nic) for host, nic in members.items()})
+
+
+def _nic_by_subnet(host: Host, shared: set[str]) -> dict[IPv4Network, Nic]:
+    grouped = defaultdict(list)
+    for nic in selectable_nics(host.known):
+        if is_dialable(nic, shared):
+            grouped[primary(nic).network].append(nic)
+    return {subnet: preferred_nic(host, nics) for subnet, nics in grouped.items()}
+
+
+def _routed_from(
+    anchor: Host, nic: Nic, hosts: list[Host], subnets: dict[str, dict[IPv4Network, Nic]]
+) -> Members:
+    """The NICs that reach `nic`, and that the anchor's own routes answer through `nic`."""
+
+    def leaves_by(host: Host, target: Nic) -> Nic | None:
+        name = _route_interface(host.known, primary(target).ip)
+        taken = next((n for n in selectable_nics(host.known) if n.name == name), None)
+        return subnets[host.name].get(primary(taken).network) if taken else None
+
+    members = {}
+    for host in hosts:
+        theirs = nic if host is anchor else leaves_by(host, nic)
+        if theirs and (host is anchor or leaves_by(anchor, theirs) is nic):
+            members[host.name] = theirs
+    return members
+
+
+def _listed(hosts: list[Host], subnets: dict[str, dict[IPv4Network, Nic]]) -> Members:
+    return {
+        host.name: nic
+        for host in hosts
+        for nic in subnets[host.name].values()
+        if holds(nic, host.listed_address)
+    }
+
+
+def _route_interface(facts: HostFacts, address: IPv4Address) -> str | None:
+    matches = [
+        (destination.prefixlen, -route.metric, route.interface)
+        for route in facts.routes
+        if address in (destination := IPv4Network(route.destination))
+    ]
+    return max(matches, key=lambda match: match[:2])[2] if matches else None
+
+
+def _largest_distinct(found: list[Members]) -> list[Members]:
+    """Drop each group that is only a part of another, such as one rack of a routed network."""
+    kept: list[Members] = []
+    for members in sorted(found, key=len, reverse=True):
+        if len(members) > 1 and not any(members.items() <= other.items() for other in kept):
+            kept.append(members)
+    return kept

@@ -1,0 +1,96 @@
+"""Which GPUs and hosts a job may use."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpucheck.model import nvml
+from gpucheck.model.facts import Gpu, Host, HostFacts
+from gpucheck.model.findings import Finding
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Backend
+
+
+class Visibility(NamedTuple):
+    gpus: list[Gpu]
+    bad_entry: str | None = None  # CUDA ignores it and all that follow it
+
+
+def visibility(facts: HostFacts) -> Visibility:
+    """Apply the host's own CUDA_VISIBLE_DEVICES, which NVML ignores."""
+    setting = facts.cuda_env.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return Visibility(facts.gpus)
+    chosen: dict[int, Gpu] = {}
+    for entry in filter(None, map(str.strip, setting.split(","))):
+        matches = [
+            gpu
+            for gpu in facts.gpus
+            if entry == str(gpu.index) or (gpu.uuid and gpu.uuid.startswith(entry))
+        ]
+        if len(matches) != 1:
+            # -1 is the customary way to end the list on purpose.
+            return Visibility(_in_order(chosen), None if entry == "-1" else entry)
+        chosen[matches[0].index] = matches[0]
+    return Visibility(_in_order(chosen))
+
+
+def driver_is_absent(facts: HostFacts) -> bool:
+    """No driver, and no sign of a GPU that would need one."""
+    error = facts.driver.errors.get("loaded")
+    if error is None:
+        return False
+    if error.nvml_code == nvml.LIBRARY_NOT_FOUND:
+        return not unclaimed_pci_gpus(facts)
+    return (
+        error.nvml_code == nvml.DRIVER_NOT_LOADED
+        and facts.pci_gpus is not None
+        and not unclaimed_pci_gpus(facts)
+    )
+
+
+def unclaimed_pci_gpus(facts: HostFacts) -> list[str]:
+    """Addresses on the bus that NVML should account for, and does not."""
+    ours = [
+        gpu.address for gpu in facts.pci_gpus or [] if gpu.driver not in ("vfio-pci", "pci-stub")
+    ]
+    if facts.confined or len(ours) <= len(facts.gpus):
+        return []
+    claimed = {gpu.pci for gpu in facts.gpus}
+    return [address for address in ours if address not in claimed]
+
+
+def has_gpus(facts: HostFacts) -> bool:
+    """Working or not: broken GPUs must never turn into a passing run on CPUs."""
+    if facts.cuda_env.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1"):
+        return False
+    if driver_is_absent(facts):
+        return False
+    return facts.driver.gpu_count != 0 or bool(unclaimed_pci_gpus(facts))
+
+
+def choose_backend(hosts: Iterable[Host], options: Options) -> Backend:
+    if options.backend != "auto":
+        return options.backend
+    return "nccl" if any(host.facts and has_gpus(host.facts) for host in hosts) else "mpi"
+
+
+def usable_gpus(hosts: Iterable[Host], findings: Iterable[Finding]) -> dict[str, list[Gpu]]:
+    """The hosts that can take ranks, each with its healthy GPUs; a CPU host has none."""
+    left_out = {(name, finding.gpu) for finding in findings for name in finding.left_out}
+    usable = {}
+    for host in hosts:
+        if host.facts is None or host.failure or (host.name, None) in left_out:
+            continue
+        gpus = [g for g in visibility(host.facts).gpus if (host.name, g.label) not in left_out]
+        if gpus or not has_gpus(host.facts):
+            usable[host.name] = gpus
+    return usable
+
+
+def gpu_capacity(host: Host, gpus: list[Gpu]) -> int:
+    """One slot caps nothing: nccl-tests users write slots=1 and run one process with -g."""
+    return min(len(gpus), host.slots) if host.slots and host.slots > 1 else len(gpus)
+
+
+def _in_order(gpus_by_index: dict[int, Gpu]) -> list[Gpu]:
+    return [gpus_by_index[index] for index in sorted(gpus_by_index)]

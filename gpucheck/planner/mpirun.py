@@ -1,0 +1,130 @@
+"""mpirun command lines: gpucheck's own launch, and one for the user's nccl-tests."""
+
+import re
+import shlex
+from collections import Counter
+from ipaddress import IPv4Interface
+
+from gpucheck.model.facts import Host
+from gpucheck.model.options import Options
+from gpucheck.model.plan import HostPlan, Plan
+
+# In place of ssh, mpirun prints each daemon's command after this word; that host's agent runs it.
+DAEMON_REQUEST = "gpucheck-start-daemon"
+
+# Option and parameter names for starting daemons, by Open MPI's major version.
+_DAEMON_SETTINGS = {
+    4: ("--mca", "rsh", "oob_tcp_if_include"),
+    5: ("--prtemca", "ssh", "prte_if_include"),
+}
+
+
+def launch_command(plan: Plan, hosts: list[Host], options: Options) -> list[str]:
+    """Runs on the plan's first host, so that daemons too use only the tested network."""
+    facts = {host.name: host.known for host in hosts if host.facts}
+    mpi = facts[plan.hosts[0].name].software.mpi
+    assert mpi is not None
+    flag, starter, interface_setting = _DAEMON_SETTINGS[options.open_mpi.major]
+    command = [mpi.mpirun, "--allow-run-as-root", "--bind-to", "none", "--leave-session-attached"]
+    settings = {
+        "plm": starter,
+        f"plm_{starter}_agent": f"/bin/echo {DAEMON_REQUEST}",
+        f"plm_{starter}_no_tree_spawn": "1",
+        f"plm_{starter}_num_concurrent": str(len(plan.hosts)),
+    }
+    if len(plan.hosts) > 1:  # Open MPI 5 refuses to be told loopback
+        settings[interface_setting] = plan.hosts[0].interface
+    for name, value in settings.items():
+        command += [flag, name, value]
+    # Naming the transports saves a second of probing for others; "vader" is valid on 4 and 5.
+    command += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader,tcp"]
+
+    ranks_by_kernel: Counter[str] = Counter()
+    for host in plan.hosts:
+        ranks_by_kernel[facts[host.name].boot_id] += host.ranks
+    contexts = []
+    for host in plan.hosts:
+        own = facts[host.name]
+        # NCCL_COMM_ID would override the interface; CuPy cannot use a non-blocking communicator.
+        env = host.env | {"NCCL_COMM_BLOCKING": "1"}
+        if own.software.mpi and own.software.mpi.library:
+            env["MPI4PY_LIBMPI"] = own.software.mpi.library
+        if ranks_by_kernel[own.boot_id] > own.cpu_count:
+            env["OMPI_MCA_mpi_yield_when_idle"] = "1"
+        program = [options.python, "-P", "-m", "gpucheck.runtime.rank"]
+        contexts.append(_context(host.address, host.ranks, env, program))
+    return command + _joined(contexts)
+
+
+def daemon_command(requested: str, head: HostPlan, host: HostPlan) -> list[str]:
+    """The shell text that mpirun would have sent through ssh, made right for `host`."""
+    # mpirun hands every daemon its own interface name, which another host may not have.
+    own = requested.replace(
+        f'_if_include "{head.interface}"', f"_if_include {shlex.quote(host.interface)}"
+    )
+    # With exec, the agent sees how the daemon itself ended.
+    return ["sh", "-c", re.sub(r"[^\s;]*(?:orted|prted) ", r"exec \g<0>", own, count=1)]
+
+
+def nccl_tests_command(plan: Plan, hosts: list[Host], options: Options) -> str | None:
+    """One process a host, over plain ssh, to be run on the plan's first host."""
+    if not plan.uniform_gpus:
+        return None
+    listed = {host.name: host for host in hosts}
+    members = [listed[host.name] for host in plan.hosts]
+    command = [options.open_mpi.site_mpirun or "mpirun", "--bind-to", "none"]
+    command += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader,tcp"]
+    if len(members) > 1 and (network := _daemon_network(plan, members)):
+        command += ["--mca", "oob_tcp_if_include", network]
+    ssh_options = [
+        f"{flag} {values.pop()}"
+        for flag, values in (
+            ("-l", {host.user for host in members[1:]}),
+            ("-p", {host.port for host in members[1:]}),
+        )
+        if len(values) == 1 and None not in values
+    ]
+    if ssh_options:
+        command += ["--mca", "plm_rsh_args", " ".join(ssh_options)]
+
+    program = ["all_reduce_perf", "-b", "8", "-e", "128M", "-f", "2", "-g", str(plan.uniform_gpus)]
+    contexts = []
+    for host in plan.hosts:
+        visible = host.env["CUDA_VISIBLE_DEVICES"].split(",")[: plan.uniform_gpus]
+        env = host.env | {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
+        del env["GLOO_SOCKET_IFNAME"]
+        contexts.append(_context(host.host, 1, env, program))
+    return shell_lines(command + _joined(contexts))
+
+
+def shell_lines(command: list[str]) -> str:
+    """The command as shell text, a line for each host."""
+    breaks = [i for i, word in enumerate(command) if word == "-H"]
+    parts = zip([0, *breaks], [*breaks, len(command)], strict=True)
+    return " \\\n  ".join(shlex.join(command[start:end]) for start, end in parts)
+
+
+def _daemon_network(plan: Plan, members: list[Host]) -> str | None:
+    """Open MPI 5 crashes on a list, and on a subnet that matches two NICs of one host."""
+    if len({host.interface for host in plan.hosts}) == 1:
+        return plan.hosts[0].interface
+    addresses = [
+        [IPv4Interface(address) for nic in host.known.nics for address in nic.addresses]
+        for host in members
+    ]
+    subnet = next(own.network for own in addresses[0] if str(own.ip) == plan.hosts[0].address)
+    for host, own in zip(plan.hosts, addresses, strict=True):
+        if [str(address.ip) for address in own if address.ip in subnet] != [host.address]:
+            return None
+    return str(subnet)
+
+
+def _context(host: str, ranks: int, env: dict[str, str], program: list[str]) -> list[str]:
+    # `env`, because -x leaks from one context into the next on Open MPI 5.
+    settings = [f"{name}={value}" for name, value in env.items()]
+    placement = ["-H", f"{host}:{ranks}", "-n", str(ranks)]
+    return [*placement, "env", "-u", "NCCL_COMM_ID", *settings, *program]
+
+
+def _joined(contexts: list[list[str]]) -> list[str]:
+    return [word for context in contexts for word in (":", *context)][1:]

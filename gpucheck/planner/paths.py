@@ -1,0 +1,72 @@
+"""Which pairs of hosts to test, and which hosts the results clear."""
+
+from collections import Counter, defaultdict
+
+from gpucheck.model.network import Network
+
+ALL_PAIRS_MAX_HOSTS = 8
+Pair = tuple[str, str]  # source, target
+
+
+def first_pairs(names: list[str]) -> list[Pair]:
+    """Both directions, because firewalls have one. Large clusters get four tests a host."""
+    count = len(names)
+    # The long hop crosses racks, which neighbours in a hostfile rarely do.
+    hops = range(1, count) if count <= ALL_PAIRS_MAX_HOSTS else (1, count // 2)
+    return _both_ways([(names[i], names[(i + hop) % count]) for hop in hops for i in range(count)])
+
+
+def confirming_pairs(network: Network) -> list[Pair]:
+    """Each failure again, and each suspect beside two working hosts, before anyone is blamed."""
+    working = working_hosts(network)
+    cleared = set(working)
+    suspects = [name for name in network.endpoints if name not in cleared] if working else []
+    tested = {(test.source, test.target) for test in network.tests}
+    with_working = _both_ways(
+        [
+            (suspect, working[(2 * position + offset) % len(working)])
+            for position, suspect in enumerate(suspects)
+            for offset in (0, 1)
+        ]
+    )
+    failed = [(test.source, test.target) for test in network.tests if test.outcome != "ok"]
+    return failed + [pair for pair in with_working if pair not in tested]
+
+
+def working_hosts(network: Network) -> list[str]:
+    """A large connected set of hosts with no failed test among them; empty if no two connect."""
+    passed = {(test.source, test.target) for test in network.tests if test.outcome == "ok"}
+    failed = [(test.source, test.target) for test in network.tests if test.outcome != "ok"]
+    neighbours = defaultdict(list)
+    for source, target in passed:
+        if (target, source) in passed:
+            neighbours[source].append(target)
+
+    names = list(network.endpoints)
+    while True:
+        names = _largest_component(names, neighbours)
+        inside = set(names)
+        failed = [pair for pair in failed if inside.issuperset(pair)]
+        if not failed:
+            return names if len(names) > 1 else []
+        involved = Counter(name for pair in failed for name in pair)
+        unreached = Counter(target for _, target in failed)
+        names.remove(max(reversed(names), key=lambda name: (involved[name], unreached[name])))
+
+
+def _largest_component(names: list[str], neighbours: dict[str, list[str]]) -> list[str]:
+    unseen = set(names)
+    largest: set[str] = set()
+    for start in names:
+        component, frontier = set(), [start]
+        while frontier:
+            if (name := frontier.pop()) in unseen:
+                unseen.remove(name)
+                component.add(name)
+                frontier += neighbours[name]
+        largest = max(largest, component, key=len)
+    return [name for name in names if name in largest]
+
+
+def _both_ways(pairs: list[Pair]) -> list[Pair]:
+    return list(dict.fromkeys(way for a, b in pairs for way in ((a, b), (b, a))))

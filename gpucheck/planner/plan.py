@@ -1,0 +1,89 @@
+"""Ranks, GPUs and environment for each host."""
+
+from gpucheck.model import nvml
+from gpucheck.model.facts import Gpu, Host, HostFacts
+from gpucheck.model.findings import Finding, worst_first
+from gpucheck.model.network import Endpoint
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Exclusion, HostPlan, Plan
+from gpucheck.planner.devices import choose_backend, gpu_capacity, usable_gpus
+
+_RANKS_WITHOUT_A_HOST_LIST = 2
+
+
+def make_plan(
+    hosts: list[Host],
+    findings: list[Finding],
+    endpoints: dict[str, list[Endpoint]],
+    options: Options,
+) -> Plan | None:
+    usable = usable_gpus(hosts, findings)
+    members = [host for host in hosts if host.name in usable and host.name in endpoints]
+    if not members:
+        return None
+    backend = choose_backend(hosts, options)
+    capacities = {host.name: gpu_capacity(host, usable[host.name]) for host in members}
+    fewest = min(filter(None, capacities.values()), default=0)
+
+    planned = []
+    for host in members:
+        wanted = {"auto": capacities[host.name], "min": fewest}.get(str(options.gpus_per_host))
+        gpus = usable[host.name][: int(options.gpus_per_host) if wanted is None else wanted]
+        ranks = _rank_count(host, gpus, options)
+        rank_gpus = [gpus[rank % len(gpus)] for rank in range(ranks)] if gpus else []
+        planned.append(
+            HostPlan(
+                host=host.host,
+                hostname=host.known.hostname,
+                name=host.name,
+                ranks=ranks,
+                gpus=[str(gpu.uuid) for gpu in rank_gpus],
+                interface=endpoints[host.name][0].interface,
+                address=endpoints[host.name][0].address,
+                env=_network_env(endpoints[host.name]) | gpu_env(host.known, gpus[:ranks]),
+            )
+        )
+    return Plan(
+        backend=backend,
+        ranks=sum(host.ranks for host in planned),
+        uniform_gpus=min(len(set(host.gpus)) for host in planned),
+        hosts=planned,
+        excluded=_exclusions(findings),
+    )
+
+
+def gpu_env(facts: HostFacts, gpus: list[Gpu]) -> dict[str, str]:
+    if not gpus:
+        return {}
+    # NCCL 2.32.3 and later step over a GPU that cannot be opened only if given indices.
+    by_index = any(map(nvml.is_unopenable, facts.gpus))
+    return {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index if by_index else gpu.uuid) for gpu in gpus),
+    }
+
+
+def _rank_count(host: Host, gpus: list[Gpu], options: Options) -> int:
+    if options.ranks_per_host:
+        return options.ranks_per_host
+    if gpus:
+        return len(gpus)
+    return _RANKS_WITHOUT_A_HOST_LIST if options.hosts is None else host.slots or 1
+
+
+def _network_env(endpoints: list[Endpoint]) -> dict[str, str]:
+    return {
+        # Without the leading =, eth1 would match eth10 too.
+        "NCCL_SOCKET_IFNAME": "=" + ",".join(endpoint.interface for endpoint in endpoints),
+        "NCCL_SOCKET_FAMILY": "AF_INET",
+        "GLOO_SOCKET_IFNAME": endpoints[0].interface,
+        "OMPI_MCA_btl_tcp_if_include": endpoints[0].interface,
+    }
+
+
+def _exclusions(findings: list[Finding]) -> list[Exclusion]:
+    worst: dict[tuple[str, str | None], Exclusion] = {}
+    for finding in worst_first(findings):
+        for name in finding.left_out:
+            worst.setdefault((name, finding.gpu), Exclusion(name, finding.gpu, finding.id))
+    return list(worst.values())

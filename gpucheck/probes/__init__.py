@@ -1,0 +1,1 @@
+"""Facts about the host this runs on, a file per topic. No verdicts."""

@@ -1,0 +1,69 @@
+"""The driver and its GPUs, through NVML. Each GPU is read by a process of its own."""
+
+import ctypes
+from functools import cache
+
+from gpucheck.model.facts import Driver, Gpu, ReadError
+from gpucheck.model.nvml import FUNCTION_NOT_FOUND, LIBRARY_NOT_FOUND
+from gpucheck.probes.isolation import Calls, read_isolated
+
+
+def read_driver(call_timeout_s: float) -> Driver:
+    try:
+        # Spares a host without a driver the import of pynvml, a fifth of an agent's start-up.
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError as error:
+        return Driver(errors={"loaded": ReadError(str(error), LIBRARY_NOT_FOUND)})
+
+    import pynvml
+
+    def cuda_version() -> tuple[int, int]:
+        code = pynvml.nvmlSystemGetCudaDriverVersion()
+        return code // 1000, code % 1000 // 10
+
+    calls: Calls = {
+        "loaded": lambda: pynvml.nvmlInit() is None,
+        "gpu_count": pynvml.nvmlDeviceGetCount,
+        "version": pynvml.nvmlSystemGetDriverVersion,
+        "cuda_version": cuda_version,
+    }
+    return read_isolated([(Driver(), calls)], call_timeout_s)[0]
+
+
+def read_gpus(count: int, call_timeout_s: float) -> list[Gpu]:
+    return read_isolated([(Gpu(i), _gpu_calls(i)) for i in range(count)], call_timeout_s)
+
+
+def _gpu_calls(index: int) -> Calls:
+    import pynvml
+
+    @cache
+    def handle() -> object:
+        pynvml.nvmlInit()
+        return pynvml.nvmlDeviceGetHandleByIndex(index)
+
+    def pci_address() -> str:
+        # NVML writes an eight-digit domain in upper case; sysfs does not.
+        domain, rest = pynvml.nvmlDeviceGetPciInfo(handle()).busId.lower().split(":", 1)
+        return f"{int(domain, 16):04x}:{rest}"
+
+    def process_ids() -> list[int]:
+        try:
+            return [found.pid for found in pynvml.nvmlDeviceGetComputeRunningProcesses(handle())]
+        except pynvml.NVMLLibraryMismatchError:
+            raise pynvml.NVMLError(FUNCTION_NOT_FOUND) from None
+
+    return {
+        "opened": lambda: handle() is not None,
+        "uuid": lambda: pynvml.nvmlDeviceGetUUID(handle()),
+        "pci": pci_address,
+        "name": lambda: pynvml.nvmlDeviceGetName(handle()),
+        "compute_capability": lambda: pynvml.nvmlDeviceGetCudaComputeCapability(handle()),
+        "free_bytes": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle()).free,
+        "uncorrected_ecc_errors": lambda: pynvml.nvmlDeviceGetTotalEccErrors(
+            handle(), pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        ),
+        "mig_enabled": lambda: bool(pynvml.nvmlDeviceGetMigMode(handle())[0]),
+        "compute_mode": lambda: pynvml.nvmlDeviceGetComputeMode(handle()),
+        "process_ids": process_ids,
+    }

@@ -1,0 +1,43 @@
+"""NVIDIA GPUs as the PCI bus lists them, whatever the driver makes of them."""
+
+import os
+from pathlib import Path
+
+from gpucheck.model.facts import Gpu, PciGpu
+
+_NVIDIA_VENDOR = "0x10de"
+_GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers
+_CONFINEMENT_FILES = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
+_CONFINEMENT_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST", "SLURM_JOB_ID")
+
+
+def read_pci_gpus() -> list[PciGpu] | None:
+    devices = sorted(Path("/sys/bus/pci/devices").glob("*"))
+    if not devices:
+        return None
+    return [
+        PciGpu(device.name, driver.readlink().name if driver.is_symlink() else None)
+        for device in devices
+        if (device / "vendor").read_text().strip() == _NVIDIA_VENDOR
+        and (device / "class").read_text().startswith(_GPU_CLASSES)
+        for driver in [device / "driver"]
+    ]
+
+
+def is_confined() -> bool:
+    # access() obeys the device cgroup and, unlike open(), does not touch the GPU.
+    return (
+        any(Path(marker).exists() for marker in _CONFINEMENT_FILES)
+        or any(name in os.environ for name in _CONFINEMENT_VARIABLES)
+        or not all(os.access(node, os.R_OK | os.W_OK) for node in Path("/dev").glob("nvidia[0-9]*"))
+    )
+
+
+def locate_unopened(gpus: list[Gpu], pci_gpus: list[PciGpu]) -> None:
+    """Give a GPU that NVML cannot open its address, where the bus leaves only one answer."""
+    addresses = [device.address for device in pci_gpus if device.driver == "nvidia"]
+    if len(addresses) != len(gpus):
+        addresses = [device.address for device in pci_gpus]
+    if len(addresses) == len(gpus) and all(gpu.pci in (None, addresses[gpu.index]) for gpu in gpus):
+        for gpu in gpus:
+            gpu.pci = addresses[gpu.index]

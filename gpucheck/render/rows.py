@@ -1,0 +1,21 @@
+"""The benchmark's table."""
+
+from gpucheck.model.sweep import Measurement, Row
+
+HEADER = (
+    f"{'':12}{'out of place':>22}{'in place':>33}",
+    f"{'size':>12}" + f"{'time':>11}{'algbw':>8}{'busbw':>8}{'wrong':>6}" * 2,
+    f"{'(B)':>12}" + f"{'(us)':>11}{'(GB/s)':>8}{'(GB/s)':>8}{'':6}" * 2,
+)
+
+
+def format_row(row: Row) -> str:
+    return f"{row.size_bytes:>12}{_columns(row.out_of_place)}{_columns(row.in_place)}"
+
+
+def _columns(measured: Measurement) -> str:
+    wrong = "N/A" if measured.wrong is None else measured.wrong
+    return (
+        f" {measured.time_us:>10.2f} {measured.algbw_gb_s:>7.3f}"
+        f" {measured.busbw_gb_s:>7.3f} {wrong:>5}"
+    )

@@ -1,0 +1,160 @@
+"""The process on each host. It reads the host, does as the launcher asks, and cleans up.
+
+Everything that a run starts on a host descends from its agent. When the launcher hangs up or
+falls silent, the agent kills all of it, so even a host that is cut off is left clean.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+import msgspec
+
+from gpucheck.probes.host import read_host
+from gpucheck.probes.isolation import adopt_orphans, fork_writer
+from gpucheck.probes.software import build_id
+from gpucheck.runtime import messages
+from gpucheck.runtime.local_job import LocalJob
+from gpucheck.runtime.processes import kill_descendants
+from gpucheck.runtime.tcp import TcpTester
+from gpucheck.runtime.trials import run_trial
+
+# Shorter than the launcher's patience, so that a lost host is clean by the time it is reported.
+_PATIENCE_SHARE = 0.8
+
+
+class Agent:
+    def __init__(self) -> None:
+        # Whatever a library prints goes to stderr, and cannot corrupt the messages.
+        self._out = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._sending = threading.Lock()
+        self._patience_s = 10.0
+        self._job: LocalJob | None = None
+
+    def serve(self) -> None:
+        self._write(b"\n" + messages.GREETING + build_id().encode())
+        lines = self._lines()
+        begin = msgspec.json.decode(next(lines), type=messages.Begin)
+        self._patience_s = _PATIENCE_SHARE * begin.call_timeout_s
+        self._tcp = TcpTester(begin.token, begin.name)
+
+        # Forked before any thread exists.
+        _, facts_pipe = fork_writer(
+            lambda pipe: pipe.write(
+                msgspec.json.encode(
+                    messages.Facts(read_host(begin.site_mpirun, begin.call_timeout_s))
+                )
+                + b"\n"
+            )
+        )
+        for ending in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(ending, lambda number, _: self.leave(128 + number))
+        self._start(lambda: self._relay_facts(facts_pipe))
+        self._start(self._beat)
+        decoder = msgspec.json.Decoder(messages.Request)
+        for request in map(decoder.decode, lines):
+            if not isinstance(request, messages.Heartbeat):
+                self._start(lambda request=request: self._send(self._answer(request)))  # type: ignore[misc]
+
+    def leave(self, status: int) -> NoReturn:
+        try:
+            kill_descendants(os.getpid())
+            if self._job:
+                self._job.remove_files()
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+        finally:
+            os._exit(status)
+
+    def _answer(self, request: messages.Request) -> messages.Reply:
+        match request:
+            case messages.Listen(addresses):
+                return messages.Listening(self._tcp.listen(addresses))
+            case messages.Dial(peers, timeout_s):
+                with ThreadPoolExecutor(len(peers)) as pool:
+                    return messages.Dialled(
+                        list(pool.map(lambda peer: self._tcp.dial(peer, timeout_s), peers))
+                    )
+            case messages.MeasureSpeed(peer, duration_s):
+                return messages.Speed(self._tcp.speed_gbit_s(peer, duration_s))
+            case messages.StopListening():
+                self._tcp.stop_listening()
+            case messages.TryGpus(envs, timeout_s):
+                with ThreadPoolExecutor(len(envs)) as pool:
+                    return messages.Tried(
+                        list(pool.map(lambda uuid: run_trial(uuid, envs[uuid], timeout_s), envs))
+                    )
+            case messages.ExpectRanks(job):
+                self._job = LocalJob(job, self._send)
+            case messages.Spawn(command):
+                assert self._job is not None
+                return self._job.run(command)
+        return messages.Done()
+
+    def _lines(self) -> Iterator[bytes]:
+        unparsed = b""
+        while select.select([0], [], [], self._patience_s)[0]:
+            try:
+                received = os.read(0, 1 << 16)
+            except ConnectionResetError:
+                received = b""
+            if not received:
+                self.leave(0)
+            *lines, unparsed = (unparsed + received).split(b"\n")
+            yield from lines
+        with contextlib.suppress(OSError):
+            os.write(2, f"no word from the launcher in {self._patience_s:g} s\n".encode())
+        self.leave(1)
+
+    def _relay_facts(self, pipe: int) -> None:
+        with os.fdopen(pipe, "rb") as facts:
+            if not (line := facts.readline().strip()):
+                self.leave(1)  # the child has printed why
+        self._write(line)
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(messages.HEARTBEAT_S)
+            self._send(messages.Heartbeat(self._job.stopped_ranks() if self._job else []))
+
+    def _start(self, task: Callable[[], object]) -> None:
+        threading.Thread(target=task, daemon=True).start()
+
+    def _send(self, reply: messages.Reply) -> None:
+        self._write(msgspec.json.encode(reply))
+
+    def _write(self, line: bytes) -> None:
+        with self._sending:
+            self._out.write(line + b"\n")
+            self._out.flush()
+
+
+def main() -> None:
+    adopt_orphans()
+    agent = Agent()
+
+    def crash(error: BaseException | None) -> NoReturn:
+        try:
+            print(*traceback.format_exception_only(error), file=sys.stderr, flush=True)
+        finally:
+            agent.leave(1)
+
+    threading.excepthook = lambda failure: crash(failure.exc_value)
+    try:
+        agent.serve()
+    except Exception as error:
+        crash(error)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""An agent's part in a job: it parents mpirun or a daemon, and relays its host's ranks."""
+
+import os
+import pwd
+import select
+import shutil
+import socket
+import struct
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from gpucheck.runtime import messages
+from gpucheck.runtime.processes import is_stopped, spawn
+
+# With a scheduler's variables mpirun would start daemons itself, and an exclusion list beside
+# our inclusion is an error.
+_DROPPED_PREFIXES = ("SLURM_", "PBS_", "LSB_", "SGE_", "PE_HOSTFILE")
+_DROPPED_SUFFIXES = ("_if_exclude", "_if_include")
+_RELAY_PERIOD_MS = 100
+_MAX_LINE_BYTES = 1 << 16
+_events = msgspec.json.Decoder(messages.RankEvent)
+
+
+class LocalJob:
+    def __init__(self, job: messages.Job, send: Callable[[messages.Reply], None]) -> None:
+        self._job, self._send = job, send
+        self._pids: dict[int, int] = {}
+        self._session_folder = tempfile.mkdtemp(prefix="gpucheck-")
+        shared_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        self._segment_folder = tempfile.mkdtemp(prefix="gpucheck-", dir=shared_memory)
+        self._socket_name = Path(self._session_folder).name
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self._socket_name}")
+        self._listener.listen(len(job.gpus))
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def run(self, command: list[str]) -> messages.Exited:
+        process = spawn(command, self._env(), subprocess.PIPE)
+        relay = threading.Thread(target=self._relay_output, args=[process], daemon=True)
+        relay.start()
+        status = process.wait()
+        relay.join(0.05)  # not for long: orphans may hold the pipe open
+        return messages.Exited(status)
+
+    def stopped_ranks(self) -> list[int]:
+        return [rank for rank, pid in self._pids.copy().items() if is_stopped(pid)]
+
+    def remove_files(self) -> None:
+        for folder in (self._session_folder, self._segment_folder):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _env(self) -> dict[str, str]:
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(_DROPPED_PREFIXES) and not name.endswith(_DROPPED_SUFFIXES)
+        }
+        return env | {
+            "HOME": env.get("HOME") or pwd.getpwuid(os.getuid()).pw_dir,
+            "TMPDIR": self._session_folder,
+            messages.RANK_SOCKET_VARIABLE: self._socket_name,
+            messages.SEGMENT_FOLDER_VARIABLE: self._segment_folder,
+        }
+
+    def _relay_output(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout is not None
+        while line := process.stdout.readline(_MAX_LINE_BYTES):
+            self._send(messages.Output(line.decode(errors="replace").rstrip()))
+
+    def _accept(self) -> None:
+        while True:
+            link, _ = self._listener.accept()
+            credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            pid, uid, _ = struct.unpack("iII", credentials)
+            if uid == os.getuid():
+                threading.Thread(target=self._relay_rank, args=[link, pid], daemon=True).start()
+            else:
+                link.close()
+
+    def _relay_rank(self, link: socket.socket, pid: int) -> None:
+        link.sendall(msgspec.json.encode(self._job) + b"\n")
+        # Woken by a hang-up or the clock, never by an event: that would disturb the timed loop.
+        hang_up = select.poll()
+        hang_up.register(link, select.POLLRDHUP)
+        link.setblocking(False)
+        rank, unparsed, is_open = None, b"", True
+        while is_open:
+            is_open = not hang_up.poll(_RELAY_PERIOD_MS if rank is not None else 5)
+            *lines, unparsed = (unparsed + _drain(link)).split(b"\n")
+            for event in map(_events.decode, lines):
+                if isinstance(event, messages.Joined):
+                    rank = event.rank
+                    self._pids[rank] = pid
+                assert rank is not None
+                self._send(messages.FromRank(rank, event))
+        if rank is not None:
+            del self._pids[rank]
+            self._send(messages.FromRank(rank, messages.Gone()))
+
+
+def _drain(link: socket.socket) -> bytes:
+    received = b""
+    try:
+        while part := link.recv(1 << 16):
+            received += part
+    except (BlockingIOError, ConnectionResetError):
+        pass
+    return received
