@@ -44,6 +44,8 @@ def check_gpu_presence(hosts: list[Host], backend: str) -> Iterator[Finding]:
 
 
 def _why_no_gpu(host: Host) -> str:
+    if driver_is_absent(host.known) and host.known.pci_gpus:
+        return "the PCI bus has NVIDIA GPUs, but none was given to this container or job"
     if driver_is_absent(host.known):
         return "no NVIDIA driver is loaded"
     if host.known.driver.gpu_count == 0:
@@ -75,7 +77,8 @@ def _driver_fault(host: Host) -> tuple[Cause, str, str] | None:
 
 def _missing_gpus(host: Host) -> Iterator[Finding]:
     facts = host.known
-    for address in unclaimed_pci_gpus(facts):
+    unclaimed = unclaimed_pci_gpus(facts)
+    for address in unclaimed:
         yield Finding(
             Cause.GPU_MISSING,
             "warn" if facts.gpus else "fail",
@@ -86,6 +89,9 @@ def _missing_gpus(host: Host) -> Iterator[Finding]:
             gpu=address,
             left_out=[host.name],
         )
+    if (given_away := len(facts.pci_gpus or []) - len(facts.gpus) - len(unclaimed)) > 0:
+        summary = f"{counted(given_away, 'GPU')} on the PCI bus not given to this container or job"
+        yield Finding(Cause.GPU_HIDDEN, "skip", [host.name], summary)
 
 
 def _visible_devices(host: Host) -> Iterator[Finding]:

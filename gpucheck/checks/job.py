@@ -49,7 +49,7 @@ def check_trial(host: Host, trial: Trial) -> Iterator[Finding]:
 def check_fault(fault: JobFault, plan: Plan, hosts: list[Host]) -> Finding:
     first = next(host for host in hosts if host.name == fault.hosts[0])
     kernel_log = f"Look for a kill or a crash: {on_host(first, 'sudo dmesg | tail')}"
-    who = _describe_rank(fault.ranks[0], plan) if fault.ranks else ""
+    who = "" if fault.rank is None else _describe_rank(fault.rank, plan)
     match fault.kind:
         case "daemon-died":
             cause, what, fix = Cause.MPI_DAEMON_DIED, "Open MPI ended", kernel_log

@@ -1,4 +1,4 @@
-"""Hostfiles and --hosts lists. docs/hostfiles.md gives the grammar."""
+"""Hostfiles and --hosts lists. docs/hosts.md gives the grammar."""
 
 import re
 from collections.abc import Iterable, Iterator

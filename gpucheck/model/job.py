@@ -4,11 +4,13 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+FaultKind = Literal["daemon-died", "rank-died", "rank-failed", "rank-stopped", "timeout"]
+
 
 class JobFault(Struct, kw_only=True, frozen=True):
-    kind: Literal["daemon-died", "rank-died", "rank-failed", "rank-stopped", "timeout"]
+    kind: FaultKind
     stage: str
     hosts: list[str]
-    ranks: list[int] = field(default_factory=list)
+    rank: int | None = None
     detail: str = ""
     output: list[str] = field(default_factory=list)  # the last lines of mpirun and its daemons

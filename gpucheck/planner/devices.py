@@ -50,13 +50,15 @@ def driver_is_absent(facts: HostFacts) -> bool:
 
 def unclaimed_pci_gpus(facts: HostFacts) -> list[str]:
     """Addresses on the bus that NVML should account for, and does not."""
-    ours = [
-        gpu.address for gpu in facts.pci_gpus or [] if gpu.driver not in ("vfio-pci", "pci-stub")
-    ]
-    if facts.confined or len(ours) <= len(facts.gpus):
+    # A virtual machine has the first two. A container may be shown only some working GPUs.
+    elsewhere = {"vfio-pci", "pci-stub", *(["nvidia"] if facts.confined else [])}
+    bus = facts.pci_gpus or []
+    if len(bus) <= len(facts.gpus):
         return []
     claimed = {gpu.pci for gpu in facts.gpus}
-    return [address for address in ours if address not in claimed]
+    return [
+        gpu.address for gpu in bus if gpu.address not in claimed and gpu.driver not in elsewhere
+    ]
 
 
 def has_gpus(facts: HostFacts) -> bool:

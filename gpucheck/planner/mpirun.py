@@ -38,6 +38,12 @@ def launch_command(plan: Plan, hosts: list[Host], options: Options) -> list[str]
         command += [flag, name, value]
     # Naming the transports saves a second of probing for others; "vader" is valid on 4 and 5.
     command += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader,tcp"]
+    # A rank whose peer dies would abort at once, and could be taken for the first to die.
+    command += ["--mca", "opal_abort_delay", "2"]
+    if len({host.hostname for host in plan.hosts}) < len(plan.hosts):
+        # Open MPI 5 takes hosts with one hostname for one host, and hangs in what depends on that.
+        command[command.index("self,vader,tcp")] = "self,tcp"
+        command += ["--mca", "coll", "^han"]
 
     ranks_by_kernel: Counter[str] = Counter()
     for host in plan.hosts:

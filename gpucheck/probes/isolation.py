@@ -5,8 +5,8 @@ import ctypes
 import os
 import select
 import signal
+import sys
 import time
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import BinaryIO, TypeVar
@@ -43,8 +43,8 @@ def fork_writer(write: Callable[[BinaryIO], object]) -> tuple[int, int]:
         die_with_parent()
         with os.fdopen(writing_end, "wb") as pipe:
             write(pipe)
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        print(repr(error), file=sys.stderr, flush=True)
     finally:
         os._exit(0)
 

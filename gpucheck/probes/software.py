@@ -1,6 +1,5 @@
 """Versions and paths of gpucheck, CuPy, NCCL and Open MPI in this interpreter's environment."""
 
-import csv
 import ctypes
 import os
 import re
@@ -21,8 +20,10 @@ _NCCL_LOAD_TIMEOUT_S = 60.0  # a large file, often on a network disk
 def build_id() -> str:
     """The version and a digest of the source, since installs from git share a version number."""
     digest = 0
-    for source in sorted(map(str, Path(gpucheck.__file__).parent.rglob("*.py"))):
-        digest = zlib.crc32(Path(source).read_bytes(), digest)
+    for folder, subfolders, files in os.walk(gpucheck.__path__[0]):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(name for name in files if name.endswith(".py")):
+            digest = zlib.crc32(Path(folder, name).read_bytes(), digest)
     return f"{gpucheck.__version__}+{digest:08x}"
 
 
@@ -77,24 +78,13 @@ def _nccl_path() -> str:
 def _embedded_mpi(dist_info: Path | None) -> Mpi | None:
     if dist_info is None:
         return None
-    files = [row[0] for row in csv.reader((dist_info / "RECORD").read_text().splitlines())]
-    return next(
-        (
-            _site_mpi(os.path.normpath(dist_info.parent / file))
-            for file in files
-            if file.endswith("bin/mpirun")
-        ),
-        None,
-    )
+    record = re.search("^(.*bin/mpirun),", (dist_info / "RECORD").read_text(), re.MULTILINE)
+    return _site_mpi(os.path.normpath(dist_info.parent / record[1])) if record else None
 
 
 def _site_mpi(mpirun: str) -> Mpi | None:
     if not os.access(mpirun, os.X_OK):
         return None
     prefix = Path(mpirun).resolve().parent.parent
-    libraries = (path for folder in ("lib*", "lib/*-gnu") for path in _libmpi(prefix, folder))
-    return Mpi(mpirun, next(libraries, None))
-
-
-def _libmpi(prefix: Path, folder: str) -> list[str]:
-    return sorted(map(str, prefix.glob(f"{folder}/libmpi.so.40")))
+    libraries = [*prefix.glob("lib*/libmpi.so.40"), *prefix.glob("lib/*-gnu/libmpi.so.40")]
+    return Mpi(mpirun, str(libraries[0]) if libraries else None)

@@ -11,10 +11,9 @@ import signal
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO, NoReturn, TypeVar
 
 import msgspec
 
@@ -22,10 +21,15 @@ from gpucheck.probes.host import read_host
 from gpucheck.probes.isolation import adopt_orphans, fork_writer
 from gpucheck.probes.software import build_id
 from gpucheck.runtime import messages
-from gpucheck.runtime.local_job import LocalJob
+from gpucheck.runtime.errors import describe
 from gpucheck.runtime.processes import kill_descendants
 from gpucheck.runtime.tcp import TcpTester
-from gpucheck.runtime.trials import run_trial
+
+# What only a job needs is imported late: a large cluster's probe is mostly agents starting.
+if TYPE_CHECKING:
+    from gpucheck.runtime.local_job import LocalJob
+
+T = TypeVar("T")
 
 # Shorter than the launcher's patience, so that a lost host is clean by the time it is reported.
 _PATIENCE_SHARE = 0.8
@@ -47,15 +51,7 @@ class Agent:
         self._patience_s = _PATIENCE_SHARE * begin.call_timeout_s
         self._tcp = TcpTester(begin.token, begin.name)
 
-        # Forked before any thread exists.
-        _, facts_pipe = fork_writer(
-            lambda pipe: pipe.write(
-                msgspec.json.encode(
-                    messages.Facts(read_host(begin.site_mpirun, begin.call_timeout_s))
-                )
-                + b"\n"
-            )
-        )
+        _, facts_pipe = fork_writer(partial(_write_facts, begin))  # before any thread exists
         for ending in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(ending, lambda number, _: self.leave(128 + number))
         self._start(lambda: self._relay_facts(facts_pipe))
@@ -63,38 +59,40 @@ class Agent:
         decoder = msgspec.json.Decoder(messages.Request)
         for request in map(decoder.decode, lines):
             if not isinstance(request, messages.Heartbeat):
-                self._start(lambda request=request: self._send(self._answer(request)))  # type: ignore[misc]
+                self._start(partial(self._reply, request))
 
     def leave(self, status: int) -> NoReturn:
         try:
-            kill_descendants(os.getpid())
+            if _reap():
+                kill_descendants(os.getpid())
+                _reap()
             if self._job:
                 self._job.remove_files()
-            with contextlib.suppress(ChildProcessError):
-                while os.waitpid(-1, os.WNOHANG)[0]:
-                    pass
         finally:
             os._exit(status)
+
+    def _reply(self, request: messages.Request) -> None:
+        self._send(self._answer(request))
 
     def _answer(self, request: messages.Request) -> messages.Reply:
         match request:
             case messages.Listen(addresses):
                 return messages.Listening(self._tcp.listen(addresses))
             case messages.Dial(peers, timeout_s):
-                with ThreadPoolExecutor(len(peers)) as pool:
-                    return messages.Dialled(
-                        list(pool.map(lambda peer: self._tcp.dial(peer, timeout_s), peers))
-                    )
+                dials = [partial(self._tcp.dial, peer, timeout_s) for peer in peers]
+                return messages.Dialled(_all_at_once(dials))
             case messages.MeasureSpeed(peer, duration_s):
                 return messages.Speed(self._tcp.speed_gbit_s(peer, duration_s))
             case messages.StopListening():
                 self._tcp.stop_listening()
             case messages.TryGpus(envs, timeout_s):
-                with ThreadPoolExecutor(len(envs)) as pool:
-                    return messages.Tried(
-                        list(pool.map(lambda uuid: run_trial(uuid, envs[uuid], timeout_s), envs))
-                    )
+                from gpucheck.runtime.trials import run_trial
+
+                trials = [partial(run_trial, uuid, env, timeout_s) for uuid, env in envs.items()]
+                return messages.Tried(_all_at_once(trials))
             case messages.ExpectRanks(job):
+                from gpucheck.runtime.local_job import LocalJob
+
                 self._job = LocalJob(job, self._send)
             case messages.Spawn(command):
                 assert self._job is not None
@@ -139,13 +137,42 @@ class Agent:
             self._out.flush()
 
 
+def _reap() -> bool:
+    """Whether any child is still running."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _write_facts(begin: messages.Begin, pipe: BinaryIO) -> None:
+    facts = read_host(begin.site_mpirun, begin.call_timeout_s)
+    pipe.write(msgspec.json.encode(messages.Facts(facts)) + b"\n")
+
+
+def _all_at_once(tasks: Iterable[Callable[[], T]]) -> list[T]:
+    results: dict[int, T] = {}
+
+    def run(position: int, task: Callable[[], T]) -> None:
+        results[position] = task()
+
+    threads = [threading.Thread(target=run, args=work, daemon=True) for work in enumerate(tasks)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return [results[position] for position in range(len(threads))]
+
+
 def main() -> None:
     adopt_orphans()
     agent = Agent()
 
     def crash(error: BaseException | None) -> NoReturn:
         try:
-            print(*traceback.format_exception_only(error), file=sys.stderr, flush=True)
+            print(error and describe(error), file=sys.stderr, flush=True)
         finally:
             agent.leave(1)
 

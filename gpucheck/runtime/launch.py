@@ -1,5 +1,6 @@
 """A job under real mpirun. mpirun's exit status is not trusted: every rank must report."""
 
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -20,6 +21,7 @@ OnEvent = Callable[[messages.RankEvent | messages.Output], None]
 
 _TICK_S = 0.1
 _OUTPUT_LINES = 6
+_AFTERMATH = re.compile(r"\] \*\*\* |PMIX ERROR|help message|help_aggregate|Delaying for")
 _SUSPICIOUS_SILENCE_S = 3 * messages.HEARTBEAT_S
 
 
@@ -29,6 +31,7 @@ class Launch:
         self._cluster, self._plan, self._options, self._on_event = cluster, plan, options, on_event
         self._awaiting_daemon = {host.address: host for host in plan.hosts[1:]}
         self._output: deque[str] = deque(maxlen=_OUTPUT_LINES)
+        self._ranks_started = self._in_box = False
 
     def run(self, sweep: Sweep) -> bool:
         """Whether every rank finished."""
@@ -78,11 +81,18 @@ class Launch:
 
     def _pass_on(self, message: messages.Reply) -> None:
         if isinstance(message, messages.FromRank):
+            self._ranks_started = True
             self._on_event(message.event)
         elif isinstance(message, messages.Output) and not self._start_daemon(message.line):
-            if message.line.strip("- "):
-                self._output.append(message.line)
+            self._keep(message.line.strip("\0 "))
             self._on_event(message)
+
+    def _keep(self, line: str) -> None:
+        """Once ranks run, Open MPI's boxed essays are about a death that is already reported."""
+        if line.startswith("-" * 20):
+            self._in_box = not self._in_box
+        elif line and not (self._ranks_started and (self._in_box or _AFTERMATH.search(line))):
+            self._output.append(line)
 
     def _start_daemon(self, line: str) -> bool:
         word, _, request = line.partition(" ")

@@ -26,7 +26,8 @@ class TcpTester:
         return dict(listener.getsockname() for listener in self._listeners)
 
     def stop_listening(self) -> None:
-        for listener in self._listeners:
+        while self._listeners:
+            listener = self._listeners.pop()
             listener.shutdown(socket.SHUT_RDWR)
             listener.close()
 

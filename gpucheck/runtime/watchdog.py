@@ -1,18 +1,15 @@
-"""Follows a job's events, and decides that it has finished, or who made it fail. No I/O."""
+"""Follows a job's events, and decides that it has finished, failed or hung. No I/O."""
 
-import signal
-from typing import Literal
-
-from gpucheck.model.job import JobFault
+from gpucheck.model.job import FaultKind, JobFault
 from gpucheck.model.plan import Plan
 from gpucheck.runtime import messages
+from gpucheck.runtime.inquest import Inquest
 
 _STARTING = "mpirun start-up"
 _SLOWDOWN_ALLOWED = 4  # times the pace of the latest operation
-# One fault sets off others. Those that arrive this soon after it are weighed together.
+# After the first sign of a fault, how long the rest of the evidence is waited for.
 _GRACE_S = 0.5
-_MOST_TELLING_FIRST = ("daemon-killed", "rank-died", "rank-failed", "daemon-exited")
-_Sign = Literal["daemon-killed", "rank-died", "rank-failed", "daemon-exited"]
+_MPIRUN_ACCOUNT_S = 4.0  # Open MPI 4 takes three seconds to say which rank died
 
 
 class Watchdog:
@@ -20,28 +17,23 @@ class Watchdog:
         self._host_of = [host.name for host, _ in plan.placements()]
         self._timeout_s, self._stopped_timeout_s = timeout_s, stopped_timeout_s
         self._steps = [0] * plan.ranks
+        self._furthest_step = 0
         self._stages = [_STARTING] * plan.ranks
         self._unfinished = set(range(plan.ranks))
-        self._failed: set[int] = set()
         self._stopped_since: dict[int, float] = {}
-        self._signs: list[tuple[_Sign, JobFault]] = []
-        self._last_progress = self._deadline = now
-        self._progressed(now, 0.0)
+        self._last_progress, self._allowance_s = now, timeout_s
+        self._inquest = Inquest()
+        self._inquest_ends: float | None = None
 
     @property
     def finished(self) -> bool:
         return not self._unfinished
 
-    def laggards(self) -> list[int]:
-        """The unfinished ranks that are furthest behind: the others are waiting for them."""
-        fewest = min((self._steps[rank] for rank in self._unfinished), default=0)
-        return [rank for rank in sorted(self._unfinished) if self._steps[rank] == fewest]
-
     def stage(self) -> str:
-        return next((self._stages[rank] for rank in self.laggards()), "the end of the job")
+        return next((self._stages[rank] for rank in self._laggards()), "the end of the job")
 
     def owed_hosts(self) -> list[str]:
-        return list(dict.fromkeys(self._host_of[rank] for rank in self.laggards()))
+        return list(dict.fromkeys(self._host_of[rank] for rank in self._laggards()))
 
     def observe(self, host: str, message: messages.Reply, now: float) -> None:
         match message:
@@ -51,65 +43,60 @@ class Watchdog:
                 since = self._stopped_since
                 self._stopped_since = {r: t for r, t in since.items() if self._host_of[r] != host}
                 self._stopped_since |= {rank: since.get(rank, now) for rank in stopped_ranks}
+            case messages.Output(line):
+                self._inquest.hear(line)
             case messages.Exited(status):
-                killed = status < 0
-                detail = f"killed by {signal.Signals(-status).name}" if killed else f"exit {status}"
-                fault = JobFault(
-                    kind="daemon-died",
-                    stage=self.stage(),
-                    hosts=[host],
-                    detail=f"mpirun or its daemon there: {detail}",
-                )
-                self._suspect("daemon-killed" if killed else "daemon-exited", fault, now)
+                self._inquest.daemon_statuses[host] = status
+                is_last_word = status < 0 or host == self._host_of[0]
+                self._end_inquest_by(now + (_GRACE_S if is_last_word else _MPIRUN_ACCOUNT_S))
 
     def verdict(self, now: float) -> JobFault | None:
-        if self._signs:
-            if now < self._deadline:
-                return None
-            return min(self._signs, key=lambda sign: _MOST_TELLING_FIRST.index(sign[0]))[1]
-        overdue = now >= self._deadline
+        if self._inquest_ends is not None:
+            return self._culprit() if now >= self._inquest_ends else None
+        idle_s = now - self._last_progress
         for rank, since in self._stopped_since.items():
-            if overdue or now - since >= self._stopped_timeout_s:
+            if idle_s >= self._allowance_s or now - since >= self._stopped_timeout_s:
                 return self._rank_fault("rank-stopped", rank, "its process is suspended")
-        if not overdue:
+        if idle_s < self._allowance_s:
             return None
-        return JobFault(
-            kind="timeout",
-            stage=self.stage(),
-            hosts=self.owed_hosts(),
-            ranks=self.laggards(),
-            detail=f"no rank made progress in {now - self._last_progress:.0f} s",
-        )
+        detail = f"no rank made progress in {idle_s:.0f} s"
+        return JobFault(kind="timeout", stage=self.stage(), hosts=self.owed_hosts(), detail=detail)
+
+    def _laggards(self) -> list[int]:
+        """The unfinished ranks that are furthest behind: the others are waiting for them."""
+        fewest = min((self._steps[rank] for rank in self._unfinished), default=0)
+        return [rank for rank in sorted(self._unfinished) if self._steps[rank] == fewest]
 
     def _observe_rank(self, rank: int, event: messages.RankEvent, now: float) -> None:
         match event:
             case messages.Step(stage, expected_s):
                 self._steps[rank] += 1
                 self._stages[rank] = stage
-                self._progressed(now, expected_s)
+                self._last_progress = now
+                # Hosts report out of order: a late, quick step must not cut short a long one.
+                if self._steps[rank] >= self._furthest_step:
+                    self._furthest_step = self._steps[rank]
+                    self._allowance_s = self._timeout_s + _SLOWDOWN_ALLOWED * expected_s
             case messages.Finished():
                 self._unfinished.discard(rank)
-                self._progressed(now, 0.0, keep_allowance=True)
+                self._last_progress = now
             case messages.Failed(error):
-                self._failed.add(rank)
-                self._suspect("rank-failed", self._rank_fault("rank-failed", rank, error), now)
-            case messages.Gone() if rank in self._unfinished and rank not in self._failed:
-                detail = "its process ended without a result or an error"
-                self._suspect("rank-died", self._rank_fault("rank-died", rank, detail), now)
+                self._inquest.errors[rank] = error
+                self._end_inquest_by(now + _GRACE_S)
+            case messages.Gone() if rank in self._unfinished and rank not in self._inquest.errors:
+                self._inquest.deaths.append(rank)
+                self._end_inquest_by(now + _MPIRUN_ACCOUNT_S)
 
-    def _progressed(self, now: float, expected_s: float, *, keep_allowance: bool = False) -> None:
-        if not self._signs:
-            deadline = now + self._timeout_s + _SLOWDOWN_ALLOWED * expected_s
-            self._deadline = max(deadline, self._deadline) if keep_allowance else deadline
-            self._last_progress = now
+    def _end_inquest_by(self, deadline: float) -> None:
+        self._inquest_ends = min(deadline, self._inquest_ends or deadline)
 
-    def _suspect(self, sign: _Sign, fault: JobFault, now: float) -> None:
-        if not self._signs:
-            self._deadline = now + _GRACE_S
-        self._signs.append((sign, fault))
+    def _culprit(self) -> JobFault:
+        detail, rank, host, reported = self._inquest.culprit()
+        if rank is not None:
+            return self._rank_fault("rank-failed" if reported else "rank-died", rank, detail)
+        detail = f"mpirun or its daemon there: {detail}"
+        return JobFault(kind="daemon-died", stage=self.stage(), hosts=[str(host)], detail=detail)
 
-    def _rank_fault(
-        self, kind: Literal["rank-died", "rank-failed", "rank-stopped"], rank: int, detail: str
-    ) -> JobFault:
+    def _rank_fault(self, kind: FaultKind, rank: int, detail: str) -> JobFault:
         host, stage = self._host_of[rank], self._stages[rank]
-        return JobFault(kind=kind, stage=stage, hosts=[host], ranks=[rank], detail=detail)
+        return JobFault(kind=kind, stage=stage, hosts=[host], rank=rank, detail=detail)

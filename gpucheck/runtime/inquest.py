@@ -1,0 +1,43 @@
+"""Who made a job fail. One fault sets off others, so the first to be heard may be a victim."""
+
+import re
+import signal
+from typing import NamedTuple
+
+# Open MPI's own statements, the same on versions 4 and 5.
+_SIGNALLED = re.compile(r"process rank (\d+) with PID .* exited on\s+(signal \d+ \(.*?\))")
+_EXITED = re.compile(r"Process name: \[.*,(\d+)\]\s+Exit code:\s+(\d+)")
+_MAX_OUTPUT_CHARACTERS = 1 << 16
+
+
+class Culprit(NamedTuple):
+    detail: str
+    rank: int | None = None
+    host: str | None = None  # set in place of `rank` when it was mpirun or a daemon
+    reported: bool = False  # the rank gave its own error
+
+
+class Inquest:
+    def __init__(self) -> None:
+        self.deaths: list[int] = []
+        self.errors: dict[int, str] = {}
+        self.daemon_statuses: dict[str, int] = {}
+        self._output = ""
+
+    def hear(self, line: str) -> None:
+        self._output = f"{self._output}{line}\n"[-_MAX_OUTPUT_CHARACTERS:]
+
+    def culprit(self) -> Culprit:
+        for host, status in self.daemon_statuses.items():
+            if status < 0:
+                return Culprit(f"signal {-status} ({signal.strsignal(-status)})", host=host)
+        if signalled := _SIGNALLED.search(self._output):
+            return Culprit(f"its process ended on {signalled[2]}", int(signalled[1]))
+        if exited := _EXITED.search(self._output):
+            return Culprit(f"its process exited with status {exited[2]}", int(exited[1]))
+        if self.deaths:
+            return Culprit("its process ended without a result or an error", self.deaths[0])
+        for rank, error in self.errors.items():
+            return Culprit(error, rank, reported=True)
+        host, status = max(self.daemon_statuses.items(), key=lambda exit: exit[1] != 0)
+        return Culprit(f"exit status {status}", host=host)
