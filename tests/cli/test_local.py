@@ -1,0 +1,100 @@
+"""The command on this machine alone, with real mpirun and any real GPU hidden."""
+
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests import running
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "NCCL_SOCKET_IFNAME": ""}
+
+
+def gpucheck(*arguments, env=None):
+    return running.gpucheck(*arguments, env=NO_GPU | (env or {}))
+
+
+@pytest.mark.parametrize(("collective", "bus_factor"), [("allreduce", 4 / 3), ("broadcast", 1)])
+def test_rows_follow_nccl_tests_formulas(collective, bus_factor):
+    result = gpucheck(collective, "-b", 8, "-e", "1M", "--ranks-per-host", 3, "--json")
+    result.assert_passed(rows=18)
+    assert (result.report["status"], result.finding("no-gpu")["status"]) == ("pass", "skip")
+    for power, row in enumerate(result.report["results"], 3):
+        assert (row["collective"], row["size_bytes"]) == (collective, 2**power)
+        for measured in (row["out_of_place"], row["in_place"]):
+            assert measured["algbw_gb_s"] == pytest.approx(2**power / measured["time_us"] / 1000)
+            assert measured["busbw_gb_s"] == pytest.approx(measured["algbw_gb_s"] * bus_factor)
+
+
+def test_a_pipe_gets_plain_lines_that_name_the_fallback():
+    result = gpucheck("allreduce", "-b", 1, "-e", 8, "-c", 0)
+    assert "\x1b" not in result.stdout + result.stderr
+    assert [line.split()[0] for line in result.stdout.splitlines() if "N/A" in line] == list("0048")
+    assert "MPI on host memory, values not checked" in result.stdout.splitlines()[-1]
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = pty.openpty()
+    command = [*running.GPUCHECK, "allreduce", "-b", "8", "-e", "64"]
+    env = os.environ | NO_GPU | {"TERM": "xterm", "PYTHONUTF8": "1"}
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env) as process:
+        os.close(theirs)
+        shown = b""
+        with pytest.raises(OSError, match="Input/output"):  # how a pty ends
+            while True:
+                shown += os.read(ours, 4096)
+    assert process.returncode == 0
+    assert "━" in shown.decode()
+
+
+def test_a_size_that_cannot_fit_fails_before_it_is_allocated():
+    result = gpucheck("allreduce", "-b", "90000G", "--json")
+    assert (result.exit_code, result.report["findings"][0]["id"]) == (1, "host-out-of-memory")
+
+
+@pytest.mark.parametrize("flags", [["--backend", "nccl"], ["-g", 1], ["--min-gpus", 1]])
+def test_asking_for_gpus_without_any_fails(flags):
+    result = gpucheck("allreduce", *flags, "--json")
+    assert (result.exit_code, result.report["plan"], result.report["status"]) == (1, None, "fail")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--hostfile", "/no/such/file"], "No such file"),
+        (["--hostfile", "/dev/zero"], "limited to"),
+        (["--hosts", "a;b"], "not a host name"),
+        (["--hosts", "a", "--hostfile", "b"], "not both"),
+        (["-b", "1X"], "not a size"),
+        (["-b", "0"], "at least one byte"),
+        (["-b", "2M", "-e", "1M"], "above -e"),
+        (["-g", "0"], "auto, min or"),
+        (["--timeout", "nan"], "above 0"),
+        (["--env", "NOT_SET_ANYWHERE"], "not set here"),
+        (["--interface", "192.0.2.0/99"], "not an IPv4 subnet"),
+        (["--mpirun", sys.executable], "not Open MPI 4 or 5"),
+        (["--no-such-flag"], "--no-such-flag"),
+    ],
+)
+def test_bad_input_exits_2_with_one_json_document(flags, words):
+    result = gpucheck("allreduce", *flags, "--json")
+    assert result.exit_code == 2
+    assert words in result.finding("bad-input")["summary"]
+    assert words in result.stderr
+
+
+@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_it_refuses_to_be_one_of_several_tasks(variable):
+    result = gpucheck("allreduce", "-b", 8, env={variable: "4"})
+    assert result.exit_code == 2
+    assert "gpucheck allreduce -b 8 --hostfile FILE" in result.stderr
+
+
+def test_help_imports_nothing_heavy():
+    traced = [sys.executable, "-X", "importtime", "-m", "gpucheck"]
+    result = running.gpucheck("allreduce", "--help", program=traced)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"rich", "numpy", "msgspec", "mpi4py", "psutil", "cupy"}

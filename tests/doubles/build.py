@@ -1,0 +1,27 @@
+"""Compiles the doubles."""
+
+import subprocess
+from pathlib import Path
+
+from gpucheck.device import kernels
+
+SOURCES = Path(__file__).parent
+SITE = SOURCES / "site"
+
+# One thread runs each kernel's whole grid-stride loop.
+_CUDA_ON_A_CPU = """
+#define __global__
+static const struct { unsigned x; } blockIdx = {0}, threadIdx = {0}, blockDim = {1}, gridDim = {1};
+static void atomicAdd(unsigned long long* total, unsigned long long n) { *total += n; }
+"""
+
+
+def build_doubles(folder):
+    def compile_library(name, *command, source=None):
+        flags = ["-O2", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name]
+        subprocess.run([*command, *flags], input=source, text=True, check=True)
+
+    compile_library("libnvidia-ml.so.1", "gcc", SOURCES / "nvml.c")
+    compile_library("libcuda.so.1", "gcc", SOURCES / "cuda.c")
+    compile_library("libnccl.so.2", "gcc", SOURCES / "nccl.c")
+    compile_library("libkernels.so", "g++", "-xc++", "-", source=_CUDA_ON_A_CPU + kernels.SOURCE)

@@ -1,0 +1,33 @@
+/* A double of the part of libcuda.so.1 that lists devices, obeying CUDA_VISIBLE_DEVICES. */
+#include "gpu_table.h"
+
+static const Gpu *visible[16];
+static int visible_count;
+
+int cuInit(unsigned flags) {
+    /* Whether CUDA keeps a lost GPU's index is not known, so the double can do either. */
+    const Gpu *numbered[16];
+    int count = 0;
+    for (int i = 0; i < gpu_count; i++)
+        if (!getenv("NCCL_DOUBLE_CUDA_RENUMBERS") || !has(&gpus[i], "lost"))
+            numbered[count++] = &gpus[i];
+
+    visible_count = 0;
+    char *entries = strdup(getenv("CUDA_VISIBLE_DEVICES") ?: "");
+    for (char *entry = strtok(entries, ","); entry; entry = strtok(NULL, ","))
+        for (int i = 0; i < count; i++)
+            if (*entry == 'G' ? strcmp(entry, numbered[i]->uuid) == 0 : atoi(entry) == i)
+                visible[visible_count++] = numbered[i];
+    free(entries);
+    return 0;
+}
+int cuDeviceGetCount(int *count) { *count = visible_count; return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetUuid(unsigned char *bytes, int device) {
+    const char *text = visible[device]->uuid + strlen("GPU-");
+    for (int i = 0; i < 16; i++, text += 2) {
+        text += *text == '-';
+        sscanf(text, "%2hhx", &bytes[i]);
+    }
+    return 0;
+}

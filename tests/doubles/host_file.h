@@ -1,0 +1,27 @@
+/* Each double reads its settings from HOSTNAME.SUFFIX in the folder it was loaded from. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static void beside_library(char *path, size_t size, const char *name, const char *suffix) {
+    Dl_info self;
+    dladdr((void *)beside_library, &self);
+    char *library = strdup(self.dli_fname);
+    snprintf(path, size, "%s/%s.%s", dirname(library), name, suffix);
+    free(library);
+}
+
+static FILE *open_host_file(const char *suffix) {
+    char host[256], path[4096];
+    gethostname(host, sizeof host);
+    beside_library(path, sizeof path, host, suffix);
+    return fopen(path, "r");
+}
+
+static inline void hang(void) {
+    for (;;) pause();
+}

@@ -1,0 +1,66 @@
+"""True CUDA and NCCL. One GPU is enough."""
+
+import sys
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+from msgspec.structs import replace
+
+from gpucheck.api.preparation import Preparation
+from gpucheck.collectives.table import COLLECTIVES
+from gpucheck.model.options import Options
+from gpucheck.model.report import Report
+from gpucheck.model.sweep import Sweep
+from gpucheck.probes.pci import read_pci_gpus
+from gpucheck.runtime.cluster import Cluster
+from gpucheck.runtime.launch import Launch
+from gpucheck.runtime.messages import Measured
+from tests.running import gpucheck
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        not (read_pci_gpus() or Path("/dev/nvidiactl").exists()), reason="no NVIDIA GPU here"
+    ),
+]
+
+
+def test_each_gpu_passes_its_trial():
+    result = gpucheck("probe", "--compute", "--json")
+    (host,) = result.report["hosts"]
+    assert result.exit_code == 0
+    assert [trial["uuid"] for trial in host["trials"] if trial["passed"]] == result.planned("gpus")[
+        0
+    ]
+    assert host["trials"]
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_a_sweep_over_nccl(collective):
+    result = gpucheck(collective, "-b", 8, "-e", "128M", "--json")
+    result.assert_passed(rows=25)
+    assert result.report["plan"]["backend"] == "nccl"
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_two_ranks_on_one_gpu(tmp_path, collective):
+    """NCCL takes ranks with different NCCL_HOSTID for different hosts. The timings mean nothing."""
+    python = tmp_path / "python"
+    python.write_text(
+        f'#!/bin/sh\nNCCL_HOSTID=host$OMPI_COMM_WORLD_RANK exec {sys.executable} "$@"'
+    )
+    python.chmod(0o755)
+    options = Options(python=str(python), gpus_per_host=1, env={"NCCL_IB_DISABLE": "1"})
+    report, events = Report(command=collective), []
+    with Cluster(options, Mock()) as cluster:
+        Preparation(cluster, options, report).plan()
+        (host,) = report.plan.hosts
+        plan = replace(report.plan, ranks=2, hosts=[replace(host, ranks=2, gpus=host.gpus * 2)])
+        launch = Launch(cluster, plan, options, events.append)
+        sweep = Sweep(
+            collective=collective, min_bytes=64, max_bytes=2**22, step_factor=16, iterations=2
+        )
+        assert launch.run(sweep), launch.fault
+    rows = [event.row for event in events if isinstance(event, Measured)]
+    assert [(row.out_of_place.wrong, row.in_place.wrong) for row in rows] == [(0, 0)] * 5

@@ -1,0 +1,124 @@
+"""Reaching hosts over real ssh."""
+
+import shutil
+import sys
+
+import pytest
+
+from tests.running import REPOSITORY, SITE_MPIRUN, gpucheck
+
+SMALL = ("-b", "1K", "-e", "1K")
+pytestmark = pytest.mark.lab("plain", hosts=3)
+
+
+@pytest.mark.lab("deadhost")
+def test_a_dead_host_is_named_and_the_rest_run(lab):
+    result = lab.run("allreduce", *SMALL)
+    result.assert_passed(rows=1)
+    assert result.problems == {("host-unreachable", "node4")}
+    assert result.planned("hostname") == ["node1", "node2", "node3"]
+
+
+def test_strict_forbids_a_smaller_cluster(lab):
+    lab.list_hosts("node1", "node2", "no-such-host")
+    result = lab.run("allreduce", *SMALL, "--strict")
+    assert (result.exit_code, result.report["job"]) == (1, None)
+    assert result.problems == {("host-unreachable", "no-such-host"), ("strict",)}
+
+
+def test_a_refused_login_never_prompts(lab):
+    lab.list_hosts("node1", "stranger@node2", "node3 port=22")
+    result = lab.run("probe")
+    assert result.problems == {("ssh-failure", "node2")}
+    assert result.finding("ssh-failure")["fix"] == "ssh-copy-id stranger@node2"
+
+
+def test_this_host_needs_no_ssh(lab):
+    lab.list_hosts("node1", "198.18.0.11", "localhost")
+    (lab.folder / "bin" / "ssh").write_text("#!/bin/sh\nexit 255\n")
+    result = lab.run("allreduce", *SMALL)
+    result.assert_passed(rows=1)
+    assert result.report["hosts"][0]["aliases"] == ["198.18.0.11", "localhost"]
+
+
+@pytest.mark.parametrize("hosts", [["node3"], ["node3", "node2"]], ids=["one", "two"])
+def test_the_launcher_need_not_be_listed(lab, hosts):
+    lab.list_hosts(*(f"{host} slots=2" for host in hosts))
+    result = lab.run("allreduce", *SMALL)
+    result.assert_passed(rows=1)
+    assert result.report["plan"]["ranks"] == 2 * len(hosts)
+
+
+def test_one_host_under_two_names_is_used_once(lab):
+    lab.list_hosts("node1", "node2 slots=2", "198.18.0.12", "node3", "^198.18.0.13")
+    result = lab.run("allreduce", *SMALL)
+    result.assert_passed(rows=1)
+    assert (result.planned("hostname"), result.planned("ranks")) == (["node1", "node2"], [1, 2])
+
+
+def test_two_names_with_different_slots_are_ambiguous(lab):
+    lab.list_hosts("node1", "node2 slots=2", "198.18.0.12 slots=3")
+    result = lab.run("probe")
+    assert result.exit_code == 2
+    assert f"{lab.hostfile}:3" in result.finding("bad-input")["summary"]
+    lab.assert_clean()
+
+
+@pytest.mark.parametrize("mpi", [[], ["--mpirun", SITE_MPIRUN]], ids=["5", "4"])
+def test_hosts_that_share_a_hostname_stay_apart(lab, mpi):
+    for host in lab.hosts:
+        lab.admin(host, "hostname clone")
+    result = lab.run("allreduce", *SMALL, *mpi)
+    result.assert_passed(rows=1)
+    assert result.planned("name") == lab.hosts
+
+
+@pytest.mark.parametrize(
+    ("shell", "fix"),
+    [(f'exec {sys._base_executable} -I "$@"', "pip install"), ("exec /no/python", "-m venv")],
+    ids=["no-package", "no-python"],
+)
+def test_a_host_without_gpucheck_gets_the_command(lab, shell, fix):
+    result = lab.run("probe", "--python", lab.python_that_differs_on("node2", f"cd /; {shell}"))
+    assert result.problems == {("gpucheck-missing", "node2")}
+    command = result.finding("gpucheck-missing")["fix"]
+    assert fix in command
+    assert f"pip install {REPOSITORY}" in command
+
+
+def test_a_host_with_other_source_is_another_version(lab, tmp_path):
+    shutil.copytree(REPOSITORY / "gpucheck", tmp_path / "gpucheck")
+    (tmp_path / "gpucheck" / "model" / "newer.py").write_text("NEW = True\n")
+    python = lab.python_that_differs_on("node3", f"export PYTHONPATH={tmp_path}")
+    assert lab.run("probe", "--python", python).problems == {("gpucheck-version-mismatch", "node3")}
+
+
+def test_a_talkative_login_and_a_scheduler_change_nothing(lab):
+    python = lab.python_that_differs_on("node2", "printf 'Welcome\\n\\377 no newline'")
+    env = {"SLURM_JOBID": "7", "SLURM_NODELIST": "node1", "OMPI_MCA_btl_tcp_if_exclude": "lo"}
+    lab.run("allreduce", *SMALL, "--python", python, env=env).assert_passed(rows=1)
+
+
+def test_variables_reach_remote_ranks_but_not_the_report(lab):
+    seen = lab.folder / "seen"
+    python = lab.python_that_differs_on("node2", f"env >{seen}")
+    secret = "it's a $ecret; `true`"
+    env = {"NCCL_ALGO": "Ring", "TOKEN": secret, "UNASKED": "1", "NCCL_COMM_ID": "198.18.0.11:1"}
+    result = lab.run("allreduce", *SMALL, "--python", python, "--env", "TOKEN", env=env)
+    result.assert_passed(rows=1)
+    rank_env = seen.read_text().splitlines()
+    assert {"OMPI_COMM_WORLD_RANK=1", "NCCL_ALGO=Ring", f"TOKEN={secret}"} <= set(rank_env)
+    assert not [line for line in rank_env if line.startswith(("UNASKED=", "NCCL_COMM_ID="))]
+    assert "ecret" not in result.stdout + result.stderr
+
+
+def test_a_host_without_the_sites_mpirun_is_left_out(lab, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "mpirun").symlink_to(SITE_MPIRUN)
+    lab.admin("node2", f"mount -t tmpfs hidden {tmp_path / 'site'}")
+    result = lab.run("probe", "--mpirun", tmp_path / "site" / "mpirun")
+    assert result.problems == {("mpi-daemon-not-found", "node2")}
+
+
+def test_a_host_list_on_the_command_line(lab):
+    assert gpucheck("probe", "--hosts", "node[2-3]:2,node1", "--json").planned("ranks") == [2, 2, 1]

@@ -1,0 +1,137 @@
+"""The choice of network, by real TCP."""
+
+import pytest
+
+from tests.running import SITE_MPIRUN
+
+SMALL = ("-b", "256K", "-e", "256K", "-n", 2)
+both_mpis = pytest.mark.parametrize("mpi", [[], ["--mpirun", SITE_MPIRUN]], ids=["5", "4"])
+
+
+def shape(lab, interface, rate, hosts):
+    for host in hosts:
+        lab.admin(
+            host, f"tc qdisc replace dev {interface} root tbf rate {rate} burst 64k latency 50ms"
+        )
+
+
+def sent_bytes(lab, host, interface):
+    counter = lab.folder / "counter"
+    lab.admin(host, f"cat /sys/class/net/{interface}/statistics/tx_bytes >{counter}")
+    return int(counter.read_text())
+
+
+@pytest.mark.lab("names")
+@both_mpis
+def test_each_host_uses_its_own_name_for_the_network(lab, mpi):
+    lab.list_by_data_address()
+    result = lab.run("allreduce", *SMALL, *mpi)
+    result.assert_passed(rows=1)
+    assert result.problems == set()
+    assert result.planned_env("NCCL_SOCKET_IFNAME") == ["=ens1f0", "=enp65s0", "=eth1", "=eth10"]
+
+
+@pytest.mark.lab("names")
+def test_the_job_travels_on_the_chosen_network(lab):
+    result = lab.run("allreduce", "-b", "4M", "-e", "4M", "--interface", "198.18.3.0/24")
+    result.assert_passed(rows=1)
+    assert sent_bytes(lab, "node4", "eth10") > 100e6 > 1e6 > sent_bytes(lab, "node4", "eno1")
+
+
+@pytest.mark.lab("names")
+def test_equal_networks_leave_the_hostfiles_in_place(lab):
+    assert lab.run("probe").planned("interface") == ["eno1"] * 4
+
+
+@pytest.mark.lab("slow")
+def test_a_clearly_faster_network_is_taken(lab):
+    lab.list_by_data_address()
+    assert lab.run("probe").planned("interface") == ["eno1"] * 4
+
+
+@pytest.mark.lab("mtu")
+def test_a_host_that_drops_large_packets_moves_all_to_an_equal_network(lab):
+    lab.list_by_data_address()
+    result = lab.run("allreduce", *SMALL)
+    result.assert_passed(rows=1)
+    assert result.problems == {("mtu-mismatch", "node4")}
+    assert result.planned("interface") == ["eno1"] * 4
+
+
+@pytest.mark.lab("mtu")
+def test_a_failing_host_is_left_out_when_the_other_network_is_slow(lab):
+    shape(lab, "eno1", "20mbit", lab.hosts)
+    result = lab.run("probe")
+    assert (result.exit_code, result.problems) == (1, {("mtu-mismatch", "node4")})
+    assert result.planned("interface") == ["data0"] * 3
+
+
+@pytest.mark.lab("mtu")
+def test_the_users_choice_fails_rather_than_moves(lab):
+    result = lab.run("allreduce", *SMALL, "--interface", "data0")
+    assert (result.exit_code, result.report["plan"]) == (1, None)
+    assert result.problems == {("mtu-mismatch", "node4")}
+
+
+@pytest.mark.lab("seed")
+def test_an_inherited_choice_is_tested(lab):
+    def probe(setting):
+        return lab.run("probe", env={"NCCL_SOCKET_IFNAME": setting})
+
+    assert probe("eno").planned_env("NCCL_SOCKET_IFNAME") == ["=eno1"] * 4
+    assert probe("=custom-L,eno1").planned_env("NCCL_SOCKET_IFNAME") == ["=eno1,custom-L"] * 4
+    for setting, cause in (("=eno1,wg0", "wrong-interface"), ("^docker0", "wrong-interface")):
+        result = probe(setting)
+        assert (result.exit_code, result.problems) == (1, {(cause, *lab.hosts)})
+    assert probe("enp1s0f0").problems == {("interface-not-found", "sniper", "clinkz", "mirana")}
+
+
+@pytest.mark.lab("names")
+@both_mpis
+def test_routed_networks_with_no_common_subnet(lab, mpi):
+    lab.admin("sw-data", "sysctl -qw net.ipv4.ip_forward=1 net.ipv4.conf.all.send_redirects=0")
+    nics = ("ens1f0", "enp65s0", "eth1", "eth10")
+    for rack, (host, nic) in enumerate(zip(lab.hosts, nics, strict=True)):
+        lab.admin("sw-data", f"ip addr add 198.19.{rack}.1/24 dev br0")
+        lab.admin(
+            host,
+            f"ip addr flush dev {nic}; ip addr add 198.19.{rack}.2/24 dev {nic}; "
+            f"ip route add 198.19.0.0/16 via 198.19.{rack}.1",
+        )
+    shape(lab, "eno1", "20mbit", lab.hosts)
+    result = lab.run("allreduce", *SMALL, *mpi)
+    result.assert_passed(rows=1)
+    assert result.problems == set()
+    assert result.planned("address") == [f"198.19.{rack}.2" for rack in range(4)]
+
+
+@pytest.mark.lab("plain", hosts=3)
+def test_a_second_address_that_peers_cannot_reach_does_no_harm(lab):
+    for position, host in enumerate(lab.hosts):
+        lab.admin(host, f"ip addr add 198.19.{position}.7/24 dev eno1")
+    lab.run("allreduce", *SMALL).assert_passed(rows=1)
+
+
+@pytest.mark.lab("plain")
+def test_a_firewall_that_lets_only_ssh_through(lab):
+    lab.drop_incoming("node2", "tcp dport != 22 tcp flags syn / syn,ack")
+    result = lab.run("allreduce", *SMALL)
+    result.assert_passed(rows=1)
+    assert result.problems == {("port-blocked", "node2")}
+    assert result.planned("hostname") == ["node1", "node3", "node4"]
+
+
+@pytest.mark.lab("plain", hosts=2)
+def test_two_hosts_that_cannot_talk_do_not_pass_as_one(lab):
+    lab.drop_incoming("node2", "tcp dport != 22 tcp flags syn / syn,ack")
+    result = lab.run("allreduce", *SMALL)
+    assert (result.exit_code, result.problems) == (1, {("port-blocked", "node2")})
+
+
+@pytest.mark.lab("plain", hosts=12)
+def test_a_large_cluster_needs_few_tests_and_blames_only_the_bad_hosts(lab):
+    for host in ("node4", "node6", "node11"):  # all three partners of node5
+        lab.drop_incoming(host, "tcp dport != 22 tcp flags syn / syn,ack")
+    result = lab.run("probe")
+    assert result.problems == {("port-blocked", host) for host in ("node4", "node6", "node11")}
+    assert len(result.report["networks"][0]["tests"]) <= 5 * 12

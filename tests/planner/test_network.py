@@ -1,0 +1,141 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpucheck.checks.networks import check_networks
+from gpucheck.model.network import InterfaceChoice
+from gpucheck.planner.candidates import candidate_networks, shared_addresses
+from gpucheck.planner.network import choose_network
+from gpucheck.planner.paths import first_pairs, working_hosts
+from gpucheck.planner.user_choice import chosen_nics
+from tests.builders import host, surveyed
+
+
+def names(count):
+    return [f"n{i}" for i in range(1, count + 1)]
+
+
+def candidates(hosts):
+    networks = candidate_networks(hosts, shared_addresses(hosts))
+    return sorted([end.interface for end in network.endpoints.values()] for network in networks)
+
+
+def two_network_hosts(count=4):
+    return [
+        host(
+            name,
+            nics={"eth0": f"192.0.2.{i}/24", "fast": f"198.51.100.{i}/24"},
+            listed=f"192.0.2.{i}",
+        )
+        for i, name in enumerate(names(count), 1)
+    ]
+
+
+def test_shared_addresses_and_private_bridges_are_never_dialled():
+    hosts = [
+        host(
+            name,
+            nics={
+                "lo": "127.0.0.1/8",
+                "docker0": "172.17.0.1/16",
+                "br": f"172.2{i}.0.1/16",
+                "e": f"192.0.2.{i}/24",
+            },
+            routes=[("0.0.0.0/0", "e")],
+        )
+        for i, name in enumerate(names(3), 1)
+    ]
+    assert candidates(hosts) == [["e", "e", "e"]]
+
+
+def test_racks_of_one_routed_network_are_one_candidate():
+    hosts = [
+        host(
+            name, nics={f"d{i}": f"198.19.{i // 2}.{i + 1}/24"}, routes=[("198.19.0.0/16", f"d{i}")]
+        )
+        for i, name in enumerate(names(4))
+    ]
+    assert candidates(hosts) == [["d0", "d1", "d2", "d3"]]
+
+
+@pytest.mark.parametrize(("listed", "nic"), [("192.0.2.3", "second"), (None, "first")])
+def test_of_two_nics_in_a_subnet_the_listed_wins_then_the_routed(listed, nic):
+    twin = host("b", nics={"first": "192.0.2.2/24", "second": "192.0.2.3/24"}, listed=listed)
+    assert candidates([host("a", nics={"e": "192.0.2.1/24"}), twin]) == [["e", nic]]
+
+
+@pytest.mark.parametrize(("count", "tests"), [(2, 2), (8, 56), (64, 192), (1001, 4004)])
+def test_all_pairs_when_small_and_linear_when_large(count, tests):
+    assert len(first_pairs(names(count))) == tests
+
+
+@given(st.integers(4, 40), st.data(), st.sampled_from(["in", "out", "both"]))
+def test_exactly_the_bad_hosts_are_blamed(count, data, direction):
+    bad = data.draw(st.sets(st.sampled_from(names(count)), max_size=count // 4))
+
+    def works(source, target):
+        return not ((direction != "in" and source in bad) or (direction != "out" and target in bad))
+
+    hosts = two_network_hosts(count)
+    network = surveyed(names(count), works)
+    assert set(working_hosts(network)) == set(names(count)) - bad
+    assert {
+        name for found in check_networks([network], network, hosts) for name in found.hosts
+    } == bad
+
+
+@given(st.integers(4, 40), st.data())
+def test_a_partition_never_passes_as_one_network(count, data):
+    side = data.draw(st.sets(st.sampled_from(names(count))))
+    working = set(working_hosts(surveyed(names(count), lambda a, b: (a in side) == (b in side))))
+    assert working <= side or working.isdisjoint(side)
+
+
+def test_one_broken_path_names_both_ends_and_leaves_out_one():
+    network = surveyed(names(4), lambda *pair: set(pair) != {"n2", "n3"})
+    (finding,) = check_networks([network], network, two_network_hosts())
+    assert (set(finding.hosts), len(finding.left_out)) == ({"n2", "n3"}, 1)
+
+
+@pytest.mark.parametrize(
+    ("listed_trials", "other_trials", "broken", "winner"),
+    [
+        ([1, 1, 1], [1.9, 1.9, 1.9], None, "eth0"),
+        ([1, 1, 1], [2.1, 2.1, 2.1], None, "fast"),
+        ([1, 0.2, 0.2], [1, 1, 1], None, "eth0"),  # noise on the listed network
+        ([1, 1, 1], [9, 1, 1], None, "eth0"),  # one lucky trial
+        ([1, 1, 1], [0.6, 0.6, 0.6], "eth0", "fast"),  # half as fast is enough to keep a host
+        ([1, 1, 1], [0.4, 0.4, 0.4], "eth0", "eth0"),
+        ([1, 1, 1], [10, 10, 10], "fast", "fast"),
+    ],
+)
+def test_the_choice(listed_trials, other_trials, broken, winner):
+    networks = []
+    for nic, subnet, trials in (
+        ("fast", "198.51.100", other_trials),
+        ("eth0", "192.0.2", listed_trials),
+    ):
+        network = surveyed(
+            names(4), lambda *pair, nic=nic: nic != broken or "n4" not in pair, nic, subnet
+        )
+        network.speeds_gbit_s = dict.fromkeys(working_hosts(network), trials)
+        networks.append(network)
+    assert choose_network(networks, two_network_hosts()).name == winner
+
+
+@pytest.mark.parametrize(
+    ("source", "value", "selected"),
+    [
+        ("NCCL_SOCKET_IFNAME", "eth1", ["eth10", "eth1"]),
+        ("NCCL_SOCKET_IFNAME", "=eth1", ["eth1"]),
+        ("NCCL_SOCKET_IFNAME", "=eth1,=eth10", ["eth1"]),
+        ("NCCL_SOCKET_IFNAME", "^eth", ["lo"]),
+        ("NCCL_SOCKET_IFNAME", "^=eth1,lo", ["eth10"]),
+        ("NCCL_SOCKET_IFNAME", "192.0.2.1", []),
+        ("--interface", "eth1", ["eth1"]),
+        ("--interface", "198.51.100.0/24", ["eth10"]),
+    ],
+)
+def test_the_users_choice_follows_nccls_grammar(source, value, selected):
+    one = host(nics={"lo": "127.0.0.1/8", "eth10": "198.51.100.1/24", "eth1": "192.0.2.1/24"})
+    assert [nic.name for nic in chosen_nics(InterfaceChoice(source, value), one)] == selected

@@ -1,0 +1,72 @@
+"""Running the real command, and reading what it printed."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parent.parent
+GPUCHECK = [sys.executable, "-m", "gpucheck"]
+SITE_MPIRUN = "/usr/bin/mpirun"
+
+
+@dataclass
+class Result:
+    exit_code: int
+    stdout: str
+    stderr: str
+
+    def __post_init__(self):
+        print(self.stderr, self.stdout if len(self.stdout) < 5000 else "")
+        assert "Traceback" not in self.stdout + self.stderr
+
+    @cached_property
+    def report(self):
+        report = json.loads(self.stdout)
+        assert report["exit_code"] == self.exit_code
+        return report
+
+    @property
+    def problems(self):
+        """Every warning and failure, so that a test also notices one it did not expect."""
+        findings = self.report["findings"]
+        return {(f["id"], *f["hosts"]) for f in findings if f["status"] not in ("pass", "skip")}
+
+    def finding(self, cause):
+        (found,) = [f for f in self.report["findings"] if f["id"] == cause]
+        return found
+
+    def planned(self, key):
+        return [host[key] for host in self.report["plan"]["hosts"]]
+
+    def planned_env(self, name):
+        return [env.get(name) for env in self.planned("env")]
+
+    def assert_passed(self, rows):
+        assert (self.exit_code, self.report["job"]) == (0, "pass")
+        assert len(self.report["results"]) == rows
+        for row in self.report["results"]:
+            assert row["out_of_place"]["wrong"] == row["in_place"]["wrong"] == 0
+
+
+def start(*arguments, env=None, program=GPUCHECK):
+    return subprocess.Popen(
+        [*program, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, timeout_s=120):
+    stdout, stderr = process.communicate(timeout=timeout_s)
+    return Result(process.returncode, stdout, stderr)
+
+
+def gpucheck(*arguments, **settings):
+    return finish(start(*arguments, **settings))

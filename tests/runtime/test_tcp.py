@@ -1,0 +1,33 @@
+import pytest
+
+from gpucheck.runtime.messages import Peer
+from gpucheck.runtime.tcp import TcpTester
+
+TOKEN = "a" * 32
+
+
+@pytest.fixture
+def listening():
+    tester = TcpTester(TOKEN, "server")
+    ((address, port),) = tester.listen(["127.0.0.1"]).items()
+    yield tester, address, port
+    tester.stop_listening()
+
+
+@pytest.mark.parametrize(
+    ("token", "label", "outcome"),
+    [
+        (TOKEN, "server", "ok"),
+        ("b" * 32, "server", "unreachable"),
+        (TOKEN, "others", "unreachable"),
+    ],
+)
+def test_only_the_right_host_with_the_right_token_counts(listening, token, label, outcome):
+    _, address, port = listening
+    assert TcpTester(token, "client").dial(Peer(label, address, port), 5).outcome == outcome
+
+
+def test_nothing_listens_after_the_test(listening):
+    tester, address, port = listening
+    tester.stop_listening()
+    assert TcpTester(TOKEN, "client").dial(Peer("server", address, port), 5).outcome == "refused"
