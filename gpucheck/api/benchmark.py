@@ -1,63 +1,109 @@
 """gpucheck allreduce, and the other collectives."""
 
-from functools import partial
-
 from gpucheck.api.lifetime import on_cluster
 from gpucheck.api.preparation import Preparation
 from gpucheck.api.progress import Progress
+from gpucheck.checks.baseline import check_baseline, require_comparable
 from gpucheck.checks.job import check_fault, check_rows
+from gpucheck.checks.performance import assess, check_gates, check_transport
+from gpucheck.checks.request import check_strict
+from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.model.causes import Cause
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.options import Options
-from gpucheck.model.report import EXIT_FAILED, EXIT_PASSED, Report
-from gpucheck.model.sweep import Sweep
+from gpucheck.model.performance import Gates
+from gpucheck.model.plan import Plan
+from gpucheck.model.report import EXIT_FAILED, EXIT_PASSED, Report, exit_code_for
+from gpucheck.model.sweep import Case, Sweep
 from gpucheck.model.units import format_size
+from gpucheck.planner.cases import plan_cases
 from gpucheck.planner.mpirun import launch_command
 from gpucheck.runtime import messages
 from gpucheck.runtime.cluster import Cluster
 from gpucheck.runtime.launch import Launch
 
-
-def benchmark(sweep: Sweep, options: Options, progress: Progress) -> Report:
-    report = Report(command=sweep.collective, sweep=sweep)
-    return on_cluster(report, options, progress, partial(_run, sweep, options, progress, report))
+_ROWS_KEPT_WHEN_ENDLESS = 100_000
 
 
-def _run(
-    sweep: Sweep, options: Options, progress: Progress, report: Report, cluster: Cluster
-) -> int:
-    preparation = Preparation(cluster, options, report)
-    preparation.plan()
-    if not options.dry_run:
-        preparation.try_gpus()
-    plan = report.plan
-    if plan:
-        report.launch = launch_command(plan, report.hosts, options)
-    progress.planned(report)
-    if plan is None or options.dry_run:
-        return EXIT_PASSED if plan else EXIT_FAILED
-
-    report.job = "fail"
-    launch = Launch(cluster, plan, options, partial(_record, report, progress))
-    finished = launch.run(sweep)
-    faults = list(check_rows(report.results, plan))
-    if launch.fault:
-        faults.append(check_fault(launch.fault, plan, report.hosts))
-    report.findings = faults + preparation.lost_hosts() + report.findings
-    if finished and not faults:
-        report.job = "pass"
-    return EXIT_PASSED if report.job == "pass" else EXIT_FAILED
+def benchmark(sweep: Sweep, gates: Gates, options: Options, progress: Progress) -> Report:
+    run = _BenchmarkRun(sweep, gates, options, progress)
+    return on_cluster(run.report, options, progress, run.work)
 
 
-def _record(
-    report: Report, progress: Progress, event: messages.RankEvent | messages.Output
-) -> None:
-    match event:
-        case messages.Measured(row):
-            report.results.append(row)
-            progress.row(row)
-        case messages.Capped(max_bytes):
-            summary = f"sizes above {format_size(max_bytes)} were left out, to fit free memory"
-            report.findings.append(Finding(Cause.SIZES_CAPPED, "skip", [], summary))
-        case messages.Output(line):
-            progress.output(line)
+class _BenchmarkRun:
+    def __init__(self, sweep: Sweep, gates: Gates, options: Options, progress: Progress) -> None:
+        self.report = Report(command=sweep.collective, sweep=sweep)
+        self._sweep, self._gates, self._options, self._progress = sweep, gates, options, progress
+        self._transports: set[str] = set()
+
+    def work(self, cluster: Cluster) -> int:
+        report, options = self.report, self._options
+        preparation = Preparation(cluster, options, report)
+        preparation.plan()
+        if not options.dry_run:
+            preparation.try_gpus()
+        if plan := report.plan:
+            report.cases = self._cases(plan)
+            report.launch = launch_command(plan, report.hosts, options)
+        self._progress.planned(report)
+        if plan is None or options.dry_run:
+            return EXIT_PASSED if plan else EXIT_FAILED
+
+        report.job = "fail"
+        launch = Launch(cluster, plan, options, self._record)
+        try:
+            finished = launch.run(self._sweep, report.cases)
+        finally:  # wrong values count in an interrupted run too
+            verdicts = list(check_rows(report.results, plan))
+            report.findings = verdicts + report.findings
+        later = self._judge(plan) if finished else preparation.lost_hosts()
+        if launch.fault:
+            later.append(check_fault(launch.fault, plan, report.hosts))
+        report.findings = later + report.findings
+        if not finished:
+            return EXIT_FAILED
+        exit_code = exit_code_for(overall_status(verdicts + later))
+        report.job = "fail" if exit_code == EXIT_FAILED else "pass"
+        return exit_code
+
+    def _cases(self, plan: Plan) -> list[Case]:
+        sweep, collective = self._sweep, COLLECTIVES[self._sweep.collective]
+        if self._gates.baseline:
+            require_comparable(self._gates.baseline, plan, sweep.collective)
+        hosts, options = self.report.hosts, self._options
+        return plan_cases(
+            sweep, plan, hosts, options, reduces=collective.reduces, rooted=collective.rooted
+        )
+
+    def _judge(self, plan: Plan) -> list[Finding]:
+        rows, hosts, gates = self.report.results, self.report.hosts, self._gates
+        performance = assess(rows, self._sweep, plan, hosts, self._transports)
+        self.report.performance = performance
+        findings = list(check_transport(performance, plan, hosts, self._options.env))
+        findings += check_strict(findings, self._options)
+        findings += check_gates(rows, performance, gates)
+        if gates.baseline:
+            findings += check_baseline(rows, gates.baseline, plan.backend)
+        return findings
+
+    def _record(self, event: messages.RankEvent | messages.Output) -> None:
+        report = self.report
+        match event:
+            case messages.Joined(rank, pid):
+                report.rank_pids[rank] = pid
+            case messages.Measured(row):
+                report.results.append(row)
+                self._progress.row(row)
+                is_overlong = (
+                    not self._sweep.cycles and len(report.results) > _ROWS_KEPT_WHEN_ENDLESS
+                )
+                if is_overlong and not report.results[0].wrong:
+                    del report.results[0]
+            case messages.Capped(max_bytes):
+                report.capped_bytes = max_bytes
+                summary = f"sizes above {format_size(max_bytes)} were left out, to fit free memory"
+                report.findings.append(Finding(Cause.SIZES_CAPPED, "skip", [], summary))
+            case messages.Transport(name):
+                self._transports.add(name)
+            case messages.Output(line):
+                self._progress.output(line)

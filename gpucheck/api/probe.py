@@ -5,7 +5,7 @@ from gpucheck.api.preparation import Preparation
 from gpucheck.api.progress import Progress
 from gpucheck.model.findings import overall_status
 from gpucheck.model.options import Options
-from gpucheck.model.report import EXIT_FAILED, EXIT_PASSED, EXIT_UNKNOWN, Report
+from gpucheck.model.report import EXIT_FAILED, Report, exit_code_for
 from gpucheck.planner.mpirun import launch_command, nccl_tests_command
 from gpucheck.runtime.cluster import Cluster
 
@@ -23,9 +23,7 @@ def probe(options: Options, progress: Progress, *, compute: bool) -> Report:
             if options.dry_run:
                 report.launch = launch_command(report.plan, report.hosts, options)
         progress.planned(report)
-        status = overall_status(report.findings)
-        if status == "unknown":
-            return EXIT_UNKNOWN
-        return EXIT_FAILED if status == "fail" or report.plan is None else EXIT_PASSED
+        exit_code = exit_code_for(overall_status(report.findings))
+        return exit_code if report.plan else exit_code or EXIT_FAILED
 
     return on_cluster(report, options, progress, work)

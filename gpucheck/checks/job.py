@@ -77,7 +77,7 @@ def check_rows(rows: list[Row], plan: Plan) -> Iterator[Finding]:
     if not sizes_by_rank:
         return
     placements = plan.placements()
-    total = sum((row.out_of_place.wrong or 0) + (row.in_place.wrong or 0) for row in rows)
+    total = sum(row.wrong for row in rows)
     yield Finding(
         Cause.WRONG_VALUES,
         "fail",

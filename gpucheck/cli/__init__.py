@@ -1,12 +1,15 @@
 """The command line. Its modules import the rest of gpucheck late, so that --help is instant."""
 
 import sys
+from typing import NoReturn
 
 import click
 
 from gpucheck import __version__
 from gpucheck.cli.benchmark import benchmark_commands
 from gpucheck.cli.probe import probe
+from gpucheck.model.errors import InputError
+from gpucheck.render.text import printable
 
 
 @click.group(
@@ -29,11 +32,17 @@ def main() -> None:
     try:
         sys.exit(gpucheck.main(prog_name="gpucheck", standalone_mode=False))
     except click.ClickException as error:
-        error.show()
-        if "--json" in sys.argv:
-            from gpucheck.cli.running import print_bad_input
-
-            print_bad_input(sys.argv[1], error.format_message())
-        sys.exit(2)
+        _refuse(error)
+    except InputError as error:
+        _refuse(click.ClickException(printable(str(error))))
     except click.Abort:
         sys.exit(130)
+
+
+def _refuse(error: click.ClickException) -> NoReturn:
+    error.show()
+    if "--json" in sys.argv:
+        from gpucheck.cli.running import print_bad_input
+
+        print_bad_input(sys.argv[1], error.format_message())
+    sys.exit(2)

@@ -16,21 +16,25 @@ from gpucheck.model.hostfile import parse_host_list
 from gpucheck.model.options import OpenMpi, Options
 from gpucheck.model.report import EXIT_BAD_INPUT, Report
 from gpucheck.render.document import to_json
-from gpucheck.render.terminal import Terminal
-from gpucheck.render.text import printable
+from gpucheck.render.terminal import NcclTestsTerminal, Terminal
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run(command: Callable[[Options, Terminal], Report], flags: dict[str, Any]) -> int:
+def run(
+    command: Callable[[Options, Terminal], Report],
+    flags: dict[str, Any],
+    *,
+    as_nccl_tests: bool = False,
+) -> int:
     as_json = flags.pop("as_json")
     _interrupt_once()
-    terminal = Terminal(to_stderr=as_json, show_launch=flags["dry_run"])
+    terminal = (NcclTestsTerminal if as_nccl_tests else Terminal)(
+        to_stderr=as_json or as_nccl_tests, show_launch=flags["dry_run"]
+    )
     try:
         inputs.refuse_to_be_a_task(sys.argv[1:])
         report = command(_options(flags), terminal)
-    except InputError as error:
-        raise click.ClickException(printable(str(error))) from None
     finally:
         terminal.close()
     terminal.finish(report)

@@ -1,20 +1,39 @@
 """What the timing loop needs of a back end."""
 
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from gpucheck.collectives.table import Call, Collective, Launch
+from gpucheck.collectives.call import Call
+from gpucheck.collectives.table import Launch
 from gpucheck.device.base import Device
 
 
 class Communicator(Protocol):
     rank: int
     size: int
+    exchanges_in_place: bool  # whether all-to-all and send/receive in place have a defined result
+    max_count: int
+    memory_per_byte: int  # of the largest size: two buffers, and room for the library
 
     @property
     def device(self) -> Device: ...
 
-    def bind(self, collective: Collective, call: Call) -> Launch:
+    def bind(self, call: Call) -> Launch:
         """Do all the argument handling now, so that none is left for the timed loop."""
+
+    def fuse(self, launches: Sequence[Launch]) -> Launch:
+        """Several operations as one NCCL group."""
+
+    def capture(self, launches: Iterable[Launch]) -> Launch:
+        """The operations as a CUDA graph."""
 
     def wait(self) -> None:
         """Return once everything launched has finished."""
+
+
+def in_turn(*launches: Launch) -> Launch:
+    def launch_all() -> None:
+        for launch in launches:
+            launch()
+
+    return launch_all

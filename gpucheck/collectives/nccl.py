@@ -1,37 +1,83 @@
 """The NCCL back end, through CuPy's binding."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from cupy.cuda import nccl
 
-from gpucheck.collectives.table import Call, Collective, Launch
+from gpucheck.collectives.call import Call
+from gpucheck.collectives.communicator import in_turn
+from gpucheck.collectives.table import Launch
 from gpucheck.device.cuda import CudaDevice
+from gpucheck.model.datatypes import OPS
 
 UNIQUE_ID_BYTES = 128
 
 
-class NcclCommunicator:
-    raw: Any  # CuPy's communicator
+class NcclCall:
+    """A call's arguments, as the plain integers that CuPy's communicator takes."""
+
+    raw: Any
+    rank: int
+    size: int
     stream: int
-    dtype: int
+    root: int
+    is_root: bool
     op: int
+    buffers: tuple[int, int, int, int]  # send, receive, count, type
+
+    def __init__(self, raw: Any, rank: int, size: int, stream: int, call: Call) -> None:
+        self._call = call
+        self.raw, self.rank, self.size, self.stream = raw, rank, size, stream
+        self.root, self.is_root = call.case.root or 0, rank == call.case.root
+        self.op = OPS.index(call.case.op or "sum")
+        self.buffers = call.send, call.receive, call.count, call.dtype.nccl_code
+
+    def exchange(self, to: Iterable[int], sources: Iterable[int]) -> Launch:
+        """Send successive chunks to some ranks and receive successive chunks from some, at once."""
+        call = self._call
+        shape = call.count, call.dtype.nccl_code
+        transfers = [
+            partial(method, buffer + chunk * call.chunk_bytes, *shape, peer, self.stream)
+            for method, buffer, peers in (
+                (self.raw.send, call.send, to),
+                (self.raw.recv, call.receive, sources),
+            )
+            for chunk, peer in enumerate(peers)
+        ]
+        return _grouped(transfers)
+
+
+class NcclCommunicator:
+    exchanges_in_place = False
+    max_count = 2**62
+    memory_per_byte = 3
 
     def __init__(self, device: CudaDevice, size: int, rank: int, unique_id: bytes) -> None:
         self.device = device
         self.rank, self.size = rank, size
-        self.stream = device.stream_pointer
-        self.dtype, self.op = nccl.NCCL_FLOAT32, nccl.NCCL_SUM
-        self.raw = nccl.NcclCommunicator(size, unique_id, rank)
+        self._raw = nccl.NcclCommunicator(size, unique_id, rank)
 
-    def bind(self, collective: Collective, call: Call) -> Launch:
-        return collective.nccl(self, call)
+    def bind(self, call: Call) -> Launch:
+        stream = self.device.stream_pointer
+        return call.collective.nccl(NcclCall(self._raw, self.rank, self.size, stream, call))
+
+    def fuse(self, launches: Sequence[Launch]) -> Launch:
+        return _grouped(launches)
+
+    def capture(self, launches: Iterable[Launch]) -> Launch:
+        return self.device.capture(launches)
 
     def wait(self) -> None:
         while not self.device.is_idle():
-            self.raw.check_async_error()
+            self._raw.check_async_error()
+
+
+def _grouped(launches: Sequence[Launch]) -> Launch:
+    return in_turn(nccl.groupStart, *launches, nccl.groupEnd)
 
 
 def new_unique_id() -> bytes:

@@ -1,19 +1,43 @@
 """One operation on known inputs, compared with the known answer."""
 
+from gpucheck.collectives.call import Call
 from gpucheck.collectives.communicator import Communicator
-from gpucheck.collectives.patterns import Pattern
-from gpucheck.collectives.table import Call, Collective
+from gpucheck.collectives.patterns import Reduction, random_bits, tolerance_ulp
+from gpucheck.collectives.table import REDUCED
+from gpucheck.device.base import Tile
 
 
-def count_wrong(comm: Communicator, collective: Collective, call: Call, seed: int) -> int:
+def is_checkable(comm: Communicator, call: Call) -> bool:
+    return comm.exchanges_in_place or not (call.in_place and call.collective.exchanges)
+
+
+def count_wrong(comm: Communicator, call: Call, seed: int, *, as_graph: bool = False) -> int:
     """Every rank calls this with the same seed; each gets the number of its own wrong elements."""
-    pattern = Pattern(seed, comm.size, call.count)
-    source = collective.source(call.root)
-    expected = pattern.reduced() if source is None else pattern.input(source)
+    collective, case, device = call.collective, call.case, comm.device
+
+    def data(rank: int, chunk: int) -> Tile:
+        if case.op is None:
+            return random_bits(f"{seed} {chunk} {rank}", call.dtype, call.count)
+        reduction = Reduction(f"{seed} {chunk}", call.dtype, case.op, comm.size, call.count)
+        return reduction.result() if rank == REDUCED else reduction.input(rank)
+
+    origins = collective.origins(comm.rank, comm.size, case.root or 0)
+    expected = {call.receive + i * call.chunk_bytes: data(*at) for i, at in enumerate(origins)}
     # Poisoned first, so that an element which is never written cannot pass.
-    comm.device.fill(call.receive, call.count, ~expected)
-    if source in (None, comm.rank) or call.send != call.receive:
-        comm.device.fill(call.send, call.count, pattern.input(comm.rank))
-    comm.bind(collective, call)()
+    for address, tile in expected.items():
+        device.fill(address, call.count, ~tile)
+    only_receives = collective.rooted and comm.rank != case.root and bool(origins)
+    if not (call.in_place and only_receives):
+        for chunk in range(comm.size if collective.sends_chunks else 1):
+            device.fill(call.send + chunk * call.chunk_bytes, call.count, data(comm.rank, chunk))
+
+    launch = comm.bind(call)
+    if as_graph:
+        launch = comm.capture([launch])
+    launch()
     comm.wait()
-    return comm.device.count_wrong(call.receive, call.count, expected)
+    tolerance = tolerance_ulp(call.dtype, case.op, comm.size)
+    return sum(
+        device.count_wrong(address, call.count, tile, tolerance)
+        for address, tile in expected.items()
+    )

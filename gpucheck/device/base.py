@@ -19,4 +19,5 @@ class Device(Protocol):
 
     def fill(self, address: int, count: int, tile: Tile) -> None: ...
 
-    def count_wrong(self, address: int, count: int, tile: Tile) -> int: ...
+    def count_wrong(self, address: int, count: int, tile: Tile, tolerance_ulp: int = 0) -> int:
+        """Positive floats order as their bits do, so the tolerance is a distance between bits."""

@@ -2,6 +2,8 @@
 
 import ctypes
 import uuid
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import cupy
 import numpy as np
@@ -39,11 +41,18 @@ class CudaDevice:
     def fill(self, address: int, count: int, tile: Tile) -> None:
         self.run(f"fill_{tile.itemsize}", address, count, cupy.asarray(tile), np.uint64(len(tile)))
 
-    def count_wrong(self, address: int, count: int, tile: Tile) -> int:
+    def count_wrong(self, address: int, count: int, tile: Tile, tolerance_ulp: int = 0) -> int:
         wrong = cupy.asarray(np.zeros(1, np.uint64))
-        kernel = f"count_wrong_{tile.itemsize}"
-        self.run(kernel, address, count, cupy.asarray(tile), np.uint64(len(tile)), wrong)
+        expected = cupy.asarray(tile), np.uint64(len(tile)), np.uint64(tolerance_ulp)
+        self.run(f"count_wrong_{tile.itemsize}", address, count, *expected, wrong)
         return int(wrong.get()[0])
+
+    def capture(self, launches: Iterable[Callable[[], object]]) -> Callable[[], object]:
+        self._stream.begin_capture()
+        for launch in launches:
+            launch()
+        graph = self._stream.end_capture()
+        return partial(graph.launch, self._stream)
 
     def run(self, kernel: str, address: int, count: int, *arguments: object) -> None:
         blocks = min(_MAX_BLOCKS, count // _THREADS_PER_BLOCK + 1)

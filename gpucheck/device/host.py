@@ -2,10 +2,12 @@
 
 import ctypes
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from gpucheck.device.base import Tile
+from gpucheck.device.free_memory import free_host_bytes
 
 _TILES_PER_BLOCK = 16  # keeps the temporaries of a comparison in cache
 _ALIGNMENT_BYTES = 4096
@@ -16,9 +18,7 @@ class HostDevice:
         self._allocations: list[Tile] = []
 
     def free_bytes(self) -> int:
-        import psutil
-
-        return int(psutil.virtual_memory().available)
+        return free_host_bytes()
 
     def allocate(self, size_bytes: int) -> int:
         memory = np.zeros(size_bytes + _ALIGNMENT_BYTES, np.uint8)
@@ -29,9 +29,13 @@ class HostDevice:
         for block, values in _blocks(address, count, tile):
             block[:] = values
 
-    def count_wrong(self, address: int, count: int, tile: Tile) -> int:
-        blocks = _blocks(address, count, tile)
-        return sum(int(np.count_nonzero(block != values)) for block, values in blocks)
+    def count_wrong(self, address: int, count: int, tile: Tile, tolerance_ulp: int = 0) -> int:
+        def differs(block: Tile, values: Tile) -> Any:
+            if not tolerance_ulp:
+                return block != values
+            return np.maximum(block, values) - np.minimum(block, values) > tolerance_ulp
+
+        return sum(int(np.count_nonzero(differs(*pair))) for pair in _blocks(address, count, tile))
 
 
 def _blocks(address: int, count: int, tile: Tile) -> Iterator[tuple[Tile, Tile]]:

@@ -12,9 +12,12 @@ typedef unsigned long long u64;
         FOR_EACH(i, count) data[i] = tile[i % period]; \
     } \
     extern "C" __global__ void count_wrong_##BYTES( \
-            const T* data, u64 count, const T* tile, u64 period, u64* total) { \
+            const T* data, u64 count, const T* tile, u64 period, u64 tolerance, u64* total) { \
         u64 wrong = 0; \
-        FOR_EACH(i, count) wrong += data[i] != tile[i % period]; \
+        FOR_EACH(i, count) { \
+            u64 got = data[i], expected = tile[i % period]; \
+            wrong += (got > expected ? got - expected : expected - got) > tolerance; \
+        } \
         if (wrong) atomicAdd(total, wrong); \
     }
 

@@ -62,6 +62,9 @@ class Cause(StrEnum):
 
     # The job
     WRONG_VALUES = auto()
+    LOW_BANDWIDTH = auto()
+    REGRESSION = auto()
+    RDMA_UNAVAILABLE = auto()
     SIZES_CAPPED = auto()
     RANK_FAILED = auto()
     RANK_DIED = auto()

@@ -35,6 +35,9 @@ class Gpu(Reading):
     mig_enabled: bool | None = None
     compute_mode: int | None = None
     process_ids: list[int] | None = None
+    pcie_generation: int | None = None  # the most that card and slot allow
+    pcie_lanes: int | None = None
+    nvlink_peers: list[str] = field(default_factory=list)  # the far end of each active link
 
     @property
     def label(self) -> str:
@@ -78,6 +81,12 @@ class Route(Struct, frozen=True):
     metric: int = 0
 
 
+class RdmaPort(Struct, frozen=True):
+    name: str  # DEVICE:PORT
+    active: bool
+    rate_gbit_s: float
+
+
 class HostFacts(Struct, kw_only=True):
     hostname: str
     boot_id: str
@@ -92,6 +101,7 @@ class HostFacts(Struct, kw_only=True):
     nics: list[Nic]  # in the kernel's order, which is NCCL's
     routes: list[Route]
     ssh_address: str | None
+    rdma_ports: list[RdmaPort] = field(default_factory=list)
 
 
 class ContactFailure(Struct, kw_only=True, frozen=True):

@@ -8,11 +8,16 @@ from gpucheck import __version__
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, Status, overall_status, worst_first
 from gpucheck.model.network import Network
+from gpucheck.model.performance import Performance
 from gpucheck.model.plan import Plan
-from gpucheck.model.sweep import Row, Sweep
+from gpucheck.model.sweep import Case, Row, Sweep
 
 SCHEMA = 1
 EXIT_PASSED, EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNKNOWN, EXIT_INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def exit_code_for(status: Status) -> int:
+    return {"fail": EXIT_FAILED, "unknown": EXIT_UNKNOWN}.get(status, EXIT_PASSED)
 
 
 class Report(Struct, kw_only=True):
@@ -29,6 +34,10 @@ class Report(Struct, kw_only=True):
     launch: list[str] | None = None
     nccl_tests_command: str | None = None
     sweep: Sweep | None = None
+    cases: list[Case] = field(default_factory=list)
+    rank_pids: dict[int, int] = field(default_factory=dict)
+    capped_bytes: int | None = None
+    performance: Performance | None = None  # only of a sweep that finished
     results: list[Row] = field(default_factory=list)
 
     def conclude(self, exit_code: int) -> "Report":

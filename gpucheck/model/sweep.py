@@ -1,14 +1,40 @@
 """A benchmark's settings and its rows."""
 
-from typing import Any
+from enum import IntEnum
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from gpucheck.model.errors import InputError
+from gpucheck.model.split import Split
 from gpucheck.model.units import MIB, format_size
 
 DEFAULT_BYTES = 32 * MIB
 MAX_SIZES = 100_000
+
+
+class Blocking(IntEnum):
+    """What follows each iteration; the values of -z."""
+
+    NOTHING = 0
+    WAIT_AND_BARRIER = 1
+    WAIT = 2
+    WAIT_AND_UNTIMED_BARRIER = 3
+
+
+class Loop(Struct, frozen=True):
+    iterations: int = 20
+    fused: int = 1  # operations in each iteration
+    blocking: Blocking = Blocking.NOTHING
+    graph_launches: int = 0
+
+    def __post_init__(self) -> None:
+        if self.blocking and self.graph_launches:
+            raise InputError("-z waits between operations, which a CUDA graph (-G) cannot do")
+
+    @property
+    def operations(self) -> int:
+        return self.iterations * self.fused * max(1, self.graph_launches)
 
 
 class Sweep(Struct, kw_only=True, frozen=True):
@@ -17,9 +43,16 @@ class Sweep(Struct, kw_only=True, frozen=True):
     max_bytes: int = DEFAULT_BYTES
     step_factor: int = 2
     step_bytes: int | None = None  # replaces the factor
-    iterations: int = 20
+    loop: Loop = Loop()
     warmup_iterations: int = 1
     check_rounds: int = 1
+    cycles: int = 1  # 0: until interrupted
+    dtype: str = "float"  # or "all"
+    op: str = "sum"  # or "all"
+    root: int | Literal["all"] = 0
+    average: int = 1  # the time reported: rank 0's, or the mean, least or greatest
+    step_timeout_s: float | None = None
+    split: Split | None = None
 
     def __post_init__(self) -> None:
         if self.min_bytes > self.max_bytes:
@@ -36,6 +69,9 @@ class Sweep(Struct, kw_only=True, frozen=True):
         while sizes[-1] * self.step_factor <= self.max_bytes:
             sizes.append(sizes[-1] * self.step_factor)
         return sizes
+
+    def group_of(self, rank: int) -> int:
+        return self.split.group_of(rank) if self.split else 0
 
 
 def make_sweep(
@@ -60,6 +96,14 @@ def make_sweep(
     )
 
 
+class Case(Struct, frozen=True):
+    """One type, reduction and root; None where the collective has no use for one."""
+
+    dtype: str = "float"
+    op: str | None = None
+    root: int | None = None
+
+
 class Measurement(Struct, frozen=True):
     time_us: float
     algbw_gb_s: float
@@ -72,5 +116,25 @@ class Row(Struct, kw_only=True, frozen=True):
     collective: str
     size_bytes: int
     count: int
+    dtype: str = "float"
+    op: str | None = None
+    root: int | None = None
     out_of_place: Measurement
     in_place: Measurement
+
+    @property
+    def case(self) -> Case:
+        return Case(self.dtype, self.op, self.root)
+
+    @property
+    def placements(self) -> tuple[Measurement, Measurement]:
+        return self.out_of_place, self.in_place
+
+    @property
+    def wrong(self) -> int:
+        return sum(measured.wrong or 0 for measured in self.placements)
+
+    @property
+    def busbw_gb_s(self) -> float:
+        """The better placement: noise can only slow a measurement."""
+        return max(measured.busbw_gb_s for measured in self.placements)

@@ -17,6 +17,9 @@ _DAEMON_SETTINGS = {
     4: ("--mca", "rsh", "oob_tcp_if_include"),
     5: ("--prtemca", "ssh", "prte_if_include"),
 }
+# Open MPI allocates a temporary buffer in each large reduction. If malloc gives it back to the
+# kernel each time, half of the measured time is page faults.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def launch_command(plan: Plan, hosts: list[Host], options: Options) -> list[str]:
@@ -53,6 +56,10 @@ def launch_command(plan: Plan, hosts: list[Host], options: Options) -> list[str]
         own = facts[host.name]
         # NCCL_COMM_ID would override the interface; CuPy cannot use a non-blocking communicator.
         env = host.env | {"NCCL_COMM_BLOCKING": "1"}
+        if plan.backend == "mpi":
+            env |= {
+                name: options.env.get(name, value) for name, value in _KEEP_FREED_MEMORY.items()
+            }
         if own.software.mpi and own.software.mpi.library:
             env["MPI4PY_LIBMPI"] = own.software.mpi.library
         if ranks_by_kernel[own.boot_id] > own.cpu_count:

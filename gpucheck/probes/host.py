@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 
 from gpucheck.model.facts import HostFacts
-from gpucheck.probes import nics, nvml, pci, software
+from gpucheck.probes import nics, nvml, pci, rdma, software
 
 _CUDA_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
@@ -29,5 +29,6 @@ def read_host(site_mpirun: str | None, call_timeout_s: float) -> HostFacts:
         software=software.read_software(site_mpirun, has_gpus=bool(gpus)),
         nics=nics.read_nics(),
         routes=nics.read_routes(),
+        rdma_ports=rdma.read_rdma_ports(),
         ssh_address=ssh_connection[2] if len(ssh_connection) == 4 else None,
     )

@@ -1,7 +1,9 @@
 """The driver and its GPUs, through NVML. Each GPU is read by a process of its own."""
 
+import contextlib
 import ctypes
 from functools import cache
+from typing import Any
 
 from gpucheck.model.facts import Driver, Gpu, ReadError
 from gpucheck.model.nvml import FUNCTION_NOT_FOUND, LIBRARY_NOT_FOUND
@@ -42,10 +44,14 @@ def _gpu_calls(index: int) -> Calls:
         pynvml.nvmlInit()
         return pynvml.nvmlDeviceGetHandleByIndex(index)
 
-    def pci_address() -> str:
-        # NVML writes an eight-digit domain in upper case; sysfs does not.
-        domain, rest = pynvml.nvmlDeviceGetPciInfo(handle()).busId.lower().split(":", 1)
-        return f"{int(domain, 16):04x}:{rest}"
+    def nvlink_peers() -> list[str]:
+        peers = []
+        for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+            with contextlib.suppress(pynvml.NVMLError):  # the card has no such link
+                if pynvml.nvmlDeviceGetNvLinkState(handle(), link):
+                    peers.append("switch")  # whose address some drivers do not give
+                    peers[-1] = _address(pynvml.nvmlDeviceGetNvLinkRemotePciInfo(handle(), link))
+        return peers
 
     def process_ids() -> list[int]:
         try:
@@ -56,7 +62,7 @@ def _gpu_calls(index: int) -> Calls:
     return {
         "opened": lambda: handle() is not None,
         "uuid": lambda: pynvml.nvmlDeviceGetUUID(handle()),
-        "pci": pci_address,
+        "pci": lambda: _address(pynvml.nvmlDeviceGetPciInfo(handle())),
         "name": lambda: pynvml.nvmlDeviceGetName(handle()),
         "compute_capability": lambda: pynvml.nvmlDeviceGetCudaComputeCapability(handle()),
         "free_bytes": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle()).free,
@@ -66,4 +72,13 @@ def _gpu_calls(index: int) -> Calls:
         "mig_enabled": lambda: bool(pynvml.nvmlDeviceGetMigMode(handle())[0]),
         "compute_mode": lambda: pynvml.nvmlDeviceGetComputeMode(handle()),
         "process_ids": process_ids,
+        "pcie_generation": lambda: pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle()),
+        "pcie_lanes": lambda: pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle()),
+        "nvlink_peers": nvlink_peers,
     }
+
+
+def _address(pci_info: Any) -> str:
+    # NVML writes an eight-digit domain in upper case; sysfs does not.
+    domain, _, rest = pci_info.busId.lower().partition(":")
+    return f"{domain.lstrip('0'):0>4}:{rest}"

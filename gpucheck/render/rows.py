@@ -1,12 +1,17 @@
 """The benchmark's table."""
 
-from gpucheck.model.sweep import Measurement, Row
+from gpucheck.model.sweep import Case, Measurement, Row
 
 HEADER = (
     f"{'':12}{'out of place':>22}{'in place':>33}",
     f"{'size':>12}" + f"{'time':>11}{'algbw':>8}{'busbw':>8}{'wrong':>6}" * 2,
     f"{'(B)':>12}" + f"{'(us)':>11}{'(GB/s)':>8}{'(GB/s)':>8}{'':6}" * 2,
 )
+
+
+def format_case(case: Case) -> str:
+    root = None if case.root is None else f"root {case.root}"
+    return ", ".join(filter(None, [case.dtype, case.op, root]))
 
 
 def format_row(row: Row) -> str:

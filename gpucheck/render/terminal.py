@@ -8,9 +8,12 @@ from rich.text import Text
 
 from gpucheck.model.findings import Finding
 from gpucheck.model.report import Report
-from gpucheck.model.sweep import Row
-from gpucheck.render import rows, summary
+from gpucheck.model.sweep import Case, Row
+from gpucheck.render import nccl_tests, rows, summary
+from gpucheck.render.chart import chart
+from gpucheck.render.performance import performance_lines
 from gpucheck.render.summary import line
+from gpucheck.render.text import printable
 
 if TYPE_CHECKING:
     from gpucheck.render.bar import Bar
@@ -22,7 +25,8 @@ class Terminal:
         self._out = self._status if to_stderr else Console(soft_wrap=True)
         self._show_launch = show_launch
         self._shown: list[Finding] = []
-        self._rows_shown = 0
+        self._report: Report | None = None
+        self._case: Case | None = None  # of the latest row
         self._bar: Bar | None = None
         if self._status.is_interactive:
             from gpucheck.render.bar import Bar as _Bar
@@ -33,9 +37,13 @@ class Terminal:
         if self._bar:
             self._bar.describe(stage)
         else:
-            self._status.print(line(f"gpucheck: {stage}"))
+            self.note(stage)
+
+    def note(self, text: str) -> None:
+        self._status.print(line(f"gpucheck: {text}"))
 
     def planned(self, report: Report) -> None:
+        self._report = report
         self._print(summary.host_lines(report.hosts))
         self._print_new_findings(report)
         if plan := report.plan:
@@ -44,14 +52,12 @@ class Terminal:
                 self._print(summary.nccl_tests_lines(plan, report.nccl_tests_command))
             if self._show_launch and report.launch:
                 self._print(summary.launch_lines(plan, report.launch))
-        if self._bar and report.sweep:
-            self._bar.expect(len(report.sweep.sizes_bytes()))
+        if self._bar and (sweep := report.sweep) and sweep.cycles:
+            self._bar.expect(len(sweep.sizes_bytes()) * len(report.cases) * sweep.cycles)
 
     def row(self, row: Row) -> None:
-        header = [line(text.rstrip(), "bold") for text in rows.HEADER if not self._rows_shown]
-        self._rows_shown += 1
-        is_wrong = row.out_of_place.wrong or row.in_place.wrong
-        self._print([*header, line(rows.format_row(row), "red" if is_wrong else "")], gap=False)
+        self._print_row(row)
+        self._case = row.case
         if self._bar:
             self._bar.advance(row.collective)
 
@@ -66,10 +72,23 @@ class Terminal:
             self._bar = None
 
     def finish(self, report: Report) -> None:
-        if self._rows_shown:
+        if self._case:
             self._out.print()
+        if performance := report.performance:
+            if performance.slowest_link:
+                self._print(
+                    map(line, chart(report.results, ascii_only=self._out.options.ascii_only))
+                )
+            self._print(map(line, performance_lines(performance)))
         self._print_new_findings(report)
         self._print([summary.verdict_line(report)], gap=False)
+
+    def _print_row(self, row: Row) -> None:
+        headings = list(rows.HEADER) if self._case is None else []
+        if row.case != self._case:
+            headings.append(rows.format_case(row.case))
+        figures = line(rows.format_row(row), "red" if row.wrong else "")
+        self._print([*(line(text.rstrip(), "bold") for text in headings), figures], gap=False)
 
     def _print_new_findings(self, report: Report) -> None:
         shown = set(map(id, self._shown))
@@ -82,3 +101,22 @@ class Terminal:
             # Through the bar's console where both are on the terminal, so that it stays below.
             console = self._status if self._bar and self._out.is_terminal else self._out
             console.print(Text("\n").join(block + [Text()] * gap))
+
+
+class NcclTestsTerminal(Terminal):
+    """nccl-tests' text on stdout, and everything else on stderr."""
+
+    def finish(self, report: Report) -> None:
+        self._write(nccl_tests.footer(report))
+        super().finish(report)
+
+    def _print_row(self, row: Row) -> None:
+        assert self._report is not None
+        if self._case is None:
+            self.close()  # the bar would be drawn among the rows
+            self._write(nccl_tests.header(self._report))
+        self._write([nccl_tests.format_row(row)])
+
+    def _write(self, lines: Iterable[str]) -> None:
+        for text in lines:
+            print(printable(text), flush=True)

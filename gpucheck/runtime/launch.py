@@ -11,7 +11,7 @@ from gpucheck.model.facts import ContactFailure
 from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
-from gpucheck.model.sweep import Sweep
+from gpucheck.model.sweep import Case, Sweep
 from gpucheck.planner.mpirun import DAEMON_REQUEST, daemon_command, launch_command
 from gpucheck.runtime import messages
 from gpucheck.runtime.cluster import Cluster
@@ -33,11 +33,13 @@ class Launch:
         self._output: deque[str] = deque(maxlen=_OUTPUT_LINES)
         self._ranks_started = self._in_box = False
 
-    def run(self, sweep: Sweep) -> bool:
+    def run(self, sweep: Sweep, cases: list[Case]) -> bool:
         """Whether every rank finished."""
         cluster, plan, options = self._cluster, self._plan, self._options
         cluster.begin("mpirun start-up")
-        requests = {name: messages.ExpectRanks(job) for name, job in self._jobs(sweep).items()}
+        requests = {
+            name: messages.ExpectRanks(job) for name, job in self._jobs(sweep, cases).items()
+        }
         if len(cluster.ask(requests, messages.Done, options.timeout_s)) < len(requests):
             return False
         command = launch_command(plan, cluster.hosts, options)
@@ -61,7 +63,7 @@ class Launch:
                     return False
         return True
 
-    def _jobs(self, sweep: Sweep) -> dict[str, messages.Job]:
+    def _jobs(self, sweep: Sweep, cases: list[Case]) -> dict[str, messages.Job]:
         plan = self._plan
         kernels = {host.name: host.facts.boot_id for host in self._cluster.hosts if host.facts}
         gpus: dict[str, dict[int, str | None]] = {host.name: {} for host in plan.hosts}
@@ -75,6 +77,7 @@ class Launch:
                 own,
                 ranks_by_kernel[kernels[name]] if plan.backend == "mpi" else 1,
                 sweep,
+                cases,
             )
             for name, own in gpus.items()
         }

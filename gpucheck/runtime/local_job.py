@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from gpucheck.runtime import messages
+from gpucheck.runtime.nccl_log import LogFollower
 from gpucheck.runtime.processes import is_stopped, spawn
 
 # With a scheduler's variables mpirun would start daemons itself, and an exclusion list beside
@@ -32,7 +33,7 @@ class LocalJob:
         self._pids: dict[int, int] = {}
         self._session_folder = tempfile.mkdtemp(prefix="gpucheck-")
         shared_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-        self._segment_folder = tempfile.mkdtemp(prefix="gpucheck-", dir=shared_memory)
+        self._scratch_folder = tempfile.mkdtemp(prefix="gpucheck-", dir=shared_memory)
         self._socket_name = Path(self._session_folder).name
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self._socket_name}")
@@ -51,7 +52,7 @@ class LocalJob:
         return [rank for rank, pid in self._pids.copy().items() if is_stopped(pid)]
 
     def remove_files(self) -> None:
-        for folder in (self._session_folder, self._segment_folder):
+        for folder in (self._session_folder, self._scratch_folder):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _env(self) -> dict[str, str]:
@@ -64,7 +65,7 @@ class LocalJob:
             "HOME": env.get("HOME") or pwd.getpwuid(os.getuid()).pw_dir,
             "TMPDIR": self._session_folder,
             messages.RANK_SOCKET_VARIABLE: self._socket_name,
-            messages.SEGMENT_FOLDER_VARIABLE: self._segment_folder,
+            messages.SCRATCH_FOLDER_VARIABLE: self._scratch_folder,
         }
 
     def _relay_output(self, process: subprocess.Popen[bytes]) -> None:
@@ -88,16 +89,24 @@ class LocalJob:
         hang_up = select.poll()
         hang_up.register(link, select.POLLRDHUP)
         link.setblocking(False)
-        rank, unparsed, is_open = None, b"", True
+        rank, log, unparsed, is_open = None, None, b"", True
         while is_open:
             is_open = not hang_up.poll(_RELAY_PERIOD_MS if rank is not None else 5)
             *lines, unparsed = (unparsed + _drain(link)).split(b"\n")
-            for event in map(_events.decode, lines):
+            events: list[messages.RankEvent | messages.Output] = list(map(_events.decode, lines))
+            for event in events:
                 if isinstance(event, messages.Joined):
                     rank = event.rank
                     self._pids[rank] = pid
+                elif isinstance(event, messages.Logging):
+                    log = LogFollower(event)
+            # The log goes first, so that all of it has arrived when the rank's last word does.
+            for event in [*(log.news() if log else []), *events]:
                 assert rank is not None
-                self._send(messages.FromRank(rank, event))
+                if isinstance(event, messages.Output):
+                    self._send(event)
+                else:
+                    self._send(messages.FromRank(rank, event))
         if rank is not None:
             del self._pids[rank]
             self._send(messages.FromRank(rank, messages.Gone()))

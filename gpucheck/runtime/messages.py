@@ -5,13 +5,13 @@ from msgspec import Struct, field
 from gpucheck.model.facts import HostFacts, Trial
 from gpucheck.model.network import Outcome
 from gpucheck.model.plan import Backend
-from gpucheck.model.sweep import Row, Sweep
+from gpucheck.model.sweep import Case, Row, Sweep
 
 # An agent's first line is this and its build. It must never change: it is how versions meet.
 GREETING = b"gpucheck-agent "
 HEARTBEAT_S = 1.0
 RANK_SOCKET_VARIABLE = "GPUCHECK_RANK_SOCKET"
-SEGMENT_FOLDER_VARIABLE = "GPUCHECK_SEGMENT_FOLDER"
+SCRATCH_FOLDER_VARIABLE = "GPUCHECK_SCRATCH_FOLDER"
 
 
 class Message(Struct, tag=True):
@@ -27,6 +27,7 @@ class Job(Message):
     gpus: dict[int, str | None]  # of this host's ranks
     ranks_sharing_memory: int
     sweep: Sweep
+    cases: list[Case]
 
 
 # Rank to launcher, by way of its agent
@@ -34,11 +35,24 @@ class Job(Message):
 
 class Joined(Message):
     rank: int
+    pid: int
 
 
 class Step(Message):
     stage: str
     expected_s: float = 0.0
+    timeout_s: float | None = None  # in place of --timeout
+
+
+class Logging(Message):
+    path: str  # of NCCL's log
+    echo: str | None  # a pattern for the lines that the user asked to see
+
+
+class Transport(Message):
+    """Sent for a rank by its agent, from NCCL's log."""
+
+    name: str
 
 
 class Capped(Message):
@@ -61,7 +75,7 @@ class Gone(Message):
     """Sent for a rank by its agent, when its socket closes."""
 
 
-RankEvent = Joined | Step | Capped | Measured | Failed | Finished | Gone
+RankEvent = Joined | Step | Logging | Transport | Capped | Measured | Failed | Finished | Gone
 
 
 # Launcher to agent

@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -17,99 +16,103 @@ if TYPE_CHECKING:
 
     from gpucheck.collectives.communicator import Communicator
 
-Emit = Callable[[messages.RankEvent], None]
 
-# Two buffers, and as much again for the library's own use.
-_MEMORY_PER_BYTE = 4
+class Rank:
+    def __init__(self) -> None:
+        self._number = int(os.environ["OMPI_COMM_WORLD_RANK"])
+        self._agent = socket.socket(socket.AF_UNIX)
+        self._agent.connect(f"\0{os.environ[messages.RANK_SOCKET_VARIABLE]}")
+        self._emit(messages.Joined(self._number, os.getpid()))
+        self._job = msgspec.json.decode(self._agent.makefile("rb").readline(), type=messages.Job)
+        self._comm: Communicator | None = None  # kept: CuPy's destructor can block
+        threading.Thread(target=self._exit_with_agent, daemon=True).start()
 
+    def main(self) -> None:
+        try:
+            self._run()
+        except Exception as error:
+            self._emit(messages.Failed(describe(error)))
+        else:
+            self._emit(messages.Finished())
+        # The agent ends the job. A rank that left first would set off errors in the others, and
+        # those would bury its own.
+        threading.Event().wait()
 
-def main() -> None:
-    agent = socket.socket(socket.AF_UNIX)
-    agent.connect(f"\0{os.environ[messages.RANK_SOCKET_VARIABLE]}")
+    def _run(self) -> None:
+        world = self._start_mpi()
+        sweep = self._job.sweep
+        group = world.Split(sweep.group_of(self._number), self._number) if sweep.split else world
+        if self._job.backend == "mpi":
+            from gpucheck.collectives.mpi import MpiCommunicator
 
-    def emit(event: messages.RankEvent) -> None:
-        agent.sendall(msgspec.json.encode(event) + b"\n")
+            self._benchmark(MpiCommunicator(group), world)  # type: ignore[arg-type]
+            return
 
-    def exit_with_agent() -> None:
+        self._emit(messages.Step("CUDA start-up"))
+        from gpucheck.runtime.nccl_log import direct_log
+
+        self._emit(direct_log(os.environ, os.environ[messages.SCRATCH_FOLDER_VARIABLE]))
+        from gpucheck.collectives import nccl
+        from gpucheck.device.cuda import CudaDevice
+
+        with nccl.explained_errors():
+            device = CudaDevice(str(self._job.gpus[self._number]))
+            self._emit(messages.Step("NCCL start-up"))
+            unique_id = bytearray(nccl.new_unique_id() if group.rank == 0 else nccl.UNIQUE_ID_BYTES)
+            group.Bcast(unique_id)
+            self._comm = nccl.NcclCommunicator(device, group.size, group.rank, bytes(unique_id))
+            self._benchmark(self._comm, world)
+
+    def _start_mpi(self) -> "MPI.Intracomm":
+        self._emit(messages.Step("MPI start-up"))
+        scratch = os.environ[messages.SCRATCH_FOLDER_VARIABLE]
+        os.environ["OMPI_MCA_btl_vader_backing_directory"] = scratch
+        # NumPy's BLAS would start a thread per core in every rank.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        import mpi4py
+
+        mpi4py.rc.threads = False  # mpi4py's default makes Open MPI lock on every call
+        from mpi4py import MPI
+
+        world, job = MPI.COMM_WORLD, self._job
+        if (world.rank, world.size) != (self._number, job.world_size) or world.rank not in job.gpus:
+            raise RuntimeError(
+                f"this is rank {world.rank} in an MPI world of {world.size}; "
+                f"planned were ranks {list(job.gpus)} of {job.world_size}"
+            )
+        return world
+
+    def _benchmark(self, comm: "Communicator", world: "MPI.Intracomm") -> None:
+        from gpucheck.collectives.benchmark import Benchmark, largest_size_bytes
+        from gpucheck.collectives.mpi import gather_numbers
+
+        self._emit(messages.Step("allocating buffers"))
+        job, sweep = self._job, self._job.sweep
+        own_bytes = largest_size_bytes(comm, job.cases, job.ranks_sharing_memory)
+        if own_bytes < sweep.min_bytes:
+            raise MemoryError(f"-b is above {own_bytes} bytes, the most that fits here")
+        largest_bytes = int(gather_numbers(world, [own_bytes]).min())
+        if largest_bytes < sweep.sizes_bytes()[-1]:
+            sweep = msgspec.structs.replace(sweep, max_bytes=largest_bytes)
+            if world.rank == 0:
+                self._emit(messages.Capped(largest_bytes))
+
+        def announce(stage: str, expected_s: float | None) -> None:
+            timeout_s = None if expected_s is None else sweep.step_timeout_s
+            self._emit(messages.Step(stage, expected_s or 0.0, timeout_s))
+
+        for row in Benchmark(sweep, comm, world, announce).rows(job.cases):
+            if world.rank == 0:
+                self._emit(messages.Measured(row))
+
+    def _emit(self, event: messages.RankEvent) -> None:
+        self._agent.sendall(msgspec.json.encode(event) + b"\n")
+
+    def _exit_with_agent(self) -> None:
         with contextlib.suppress(OSError):
-            agent.recv(1)
+            self._agent.recv(1)
         os._exit(1)
 
-    rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
-    emit(messages.Joined(rank))
-    job = msgspec.json.decode(agent.makefile("rb").readline(), type=messages.Job)
-    threading.Thread(target=exit_with_agent, daemon=True).start()
-    try:
-        _run(job, rank, emit)
-    except Exception as error:
-        emit(messages.Failed(describe(error)))
-    else:
-        emit(messages.Finished())
-    # The agent ends the job. A rank that left first would set off errors in the others, and
-    # those would bury its own.
-    threading.Event().wait()
-
-
-def _run(job: messages.Job, rank: int, emit: Emit) -> None:
-    emit(messages.Step("MPI start-up"))
-    os.environ["OMPI_MCA_btl_vader_backing_directory"] = os.environ[
-        messages.SEGMENT_FOLDER_VARIABLE
-    ]
-    # NumPy's BLAS would start a thread per core in every rank.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from mpi4py import MPI
-
-    world = MPI.COMM_WORLD
-    if (world.rank, world.size) != (rank, job.world_size) or rank not in job.gpus:
-        raise RuntimeError(
-            f"this is rank {world.rank} in an MPI world of {world.size}; "
-            f"planned were ranks {list(job.gpus)} of {job.world_size}"
-        )
-    if job.backend == "mpi":
-        from gpucheck.collectives.mpi import MpiCommunicator
-
-        _benchmark(job, MpiCommunicator(world), world, emit)
-        return
-
-    emit(messages.Step("CUDA start-up"))
-    from gpucheck.collectives import nccl
-    from gpucheck.device.cuda import CudaDevice
-
-    with nccl.explained_errors():
-        device = CudaDevice(str(job.gpus[rank]))
-        emit(messages.Step("NCCL start-up"))
-        unique_id = bytearray(nccl.new_unique_id() if rank == 0 else nccl.UNIQUE_ID_BYTES)
-        world.Bcast(unique_id)
-        comm = nccl.NcclCommunicator(device, world.size, rank, bytes(unique_id))
-        _kept_open.append(comm)
-        _benchmark(job, comm, world, emit)
-
-
-def _benchmark(job: messages.Job, comm: "Communicator", world: "MPI.Intracomm", emit: Emit) -> None:
-    from gpucheck.collectives.mpi import gather_numbers
-    from gpucheck.collectives.timing import Benchmark
-
-    emit(messages.Step("allocating buffers"))
-    sweep = job.sweep
-    own_bytes = comm.device.free_bytes() // job.ranks_sharing_memory // _MEMORY_PER_BYTE
-    largest_bytes = int(gather_numbers(world, [own_bytes]).min())
-    if largest_bytes < sweep.min_bytes:
-        if own_bytes > largest_bytes:
-            threading.Event().wait()  # the rank that is short of memory reports it
-        raise MemoryError(f"-b is above {largest_bytes} bytes, the most that free memory allows")
-    if largest_bytes < sweep.sizes_bytes()[-1]:
-        sweep = msgspec.structs.replace(sweep, max_bytes=largest_bytes)
-        if comm.rank == 0:
-            emit(messages.Capped(largest_bytes))
-
-    benchmark = Benchmark(sweep, comm, world, lambda stage, s: emit(messages.Step(stage, s)))
-    for row in benchmark.rows():
-        if comm.rank == 0:
-            emit(messages.Measured(row))
-
-
-# CuPy destroys a communicator when it is collected, which can block.
-_kept_open: list[object] = []
 
 if __name__ == "__main__":
-    main()
+    Rank().main()

@@ -17,8 +17,10 @@ def _try_gpu(uuid: str) -> None:
     import numpy as np
 
     from gpucheck.collectives import nccl, validation
-    from gpucheck.collectives.table import COLLECTIVES, Call
+    from gpucheck.collectives.call import Call
+    from gpucheck.collectives.table import COLLECTIVES
     from gpucheck.device.cuda import CudaDevice
+    from gpucheck.model.sweep import Case
 
     device = CudaDevice(uuid)
 
@@ -36,8 +38,8 @@ def _try_gpu(uuid: str) -> None:
     _say(STAGE + "a one-rank NCCL all-reduce")
     with nccl.explained_errors():
         comm = nccl.NcclCommunicator(device, 1, 0, nccl.new_unique_id())
-        call = Call(send, receive, _ELEMENTS)
-        if wrong := validation.count_wrong(comm, COLLECTIVES["allreduce"], call, seed=0):
+        call = Call(COLLECTIVES["allreduce"], Case("float", "sum"), send, receive, _ELEMENTS)
+        if wrong := validation.count_wrong(comm, call, seed=0):
             raise RuntimeError(f"{wrong} of {_ELEMENTS} results are wrong")
 
 

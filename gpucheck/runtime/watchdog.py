@@ -69,14 +69,15 @@ class Watchdog:
 
     def _observe_rank(self, rank: int, event: messages.RankEvent, now: float) -> None:
         match event:
-            case messages.Step(stage, expected_s):
+            case messages.Step(stage, expected_s, own_timeout_s):
                 self._steps[rank] += 1
                 self._stages[rank] = stage
                 self._last_progress = now
                 # Hosts report out of order: a late, quick step must not cut short a long one.
                 if self._steps[rank] >= self._furthest_step:
                     self._furthest_step = self._steps[rank]
-                    self._allowance_s = self._timeout_s + _SLOWDOWN_ALLOWED * expected_s
+                    timeout_s = own_timeout_s or self._timeout_s
+                    self._allowance_s = timeout_s + _SLOWDOWN_ALLOWED * expected_s
             case messages.Finished():
                 self._unfinished.discard(rank)
                 self._last_progress = now

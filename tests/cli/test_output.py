@@ -25,7 +25,13 @@ def test_outside_text_stays_text(capsys):
 
 def test_every_cause_is_documented():
     page = (REPOSITORY / "docs" / "findings.md").read_text()
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == set(Cause)
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) - {
+        "fail",
+        "unknown",
+        "warn",
+        "skip",
+        "pass",
+    } == set(Cause)
 
 
 @pytest.mark.parametrize(

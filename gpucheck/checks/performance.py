@@ -1,0 +1,104 @@
+"""Is this number good? The peak against the links, the transport, and the user's gates."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from gpucheck.checks.commands import on_host
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.performance import Gates, Performance
+from gpucheck.model.plan import Plan
+from gpucheck.model.sweep import Row, Sweep
+from gpucheck.model.units import MIB, format_size
+from gpucheck.planner.links import slowest_link
+
+_STILL_RISING = 1.1  # gain over half the size
+_LATENCY_BOUND_US = 1000.0  # an operation quicker than this is still largely its latency
+_MIN_BW_ALLOWANCE = 0.9  # as in nccl-tests
+
+
+def assess(
+    rows: list[Row], sweep: Sweep, plan: Plan, hosts: list[Host], transports: set[str]
+) -> Performance:
+    if plan.backend == "mpi":  # the launch allows MPI no others
+        transports = {"shared memory" for host in plan.hosts if host.ranks > 1}
+        transports |= {"sockets"} if len(plan.hosts) > 1 else set()
+    has_rdma = any(port.active for h in hosts if h.facts for port in h.facts.rdma_ports)
+    over_rdma = "sockets" not in transports and (bool(transports) or has_rdma)
+    peak = max(rows, key=lambda row: row.busbw_gb_s)
+    average_gb_s = fmean(measured.busbw_gb_s for row in rows for measured in row.placements)
+    return Performance(
+        peak_busbw_gb_s=peak.busbw_gb_s,
+        peak_size_bytes=peak.size_bytes,
+        average_busbw_gb_s=average_gb_s,
+        reached_peak=_has_levelled_off([row for row in rows if row.case == peak.case]),
+        slowest_link=slowest_link(plan, sweep, hosts, over_rdma=over_rdma),
+        transports=sorted(transports),
+    )
+
+
+def check_gates(rows: list[Row], performance: Performance, gates: Gates) -> Iterator[Finding]:
+    link = performance.slowest_link
+    fix = f"Start with the slowest link, {link.name}" if link and link.gb_s else ""
+    fix = fix or "Run again on fewer hosts or GPUs, to find the slow one"
+    if (least_gb_s := gates.min_average_busbw_gb_s) is not None:
+        average_gb_s = performance.average_busbw_gb_s
+        summary = (
+            f"the average bus bandwidth is {average_gb_s:.3g} GB/s; "
+            f"NCCL_TESTS_MIN_BW asks for 90% of {least_gb_s:g}"
+        )
+        yield _gate(average_gb_s >= _MIN_BW_ALLOWANCE * least_gb_s, summary, fix)
+    if gates.min_busbw_gb_s is None:
+        return
+    if link is None:
+        summary = "--min-busbw cannot be judged: with one rank, no link was measured"
+        yield Finding(Cause.LOW_BANDWIDTH, "unknown", [], summary, fix="Use two ranks or more")
+        return
+    largest_bytes = {row.case: row.size_bytes for row in rows}  # sizes only rise
+    gated = [row for row in rows if row.size_bytes == largest_bytes[row.case]]
+    worst = min(gated, key=lambda row: row.busbw_gb_s)
+    summary = (
+        f"the bus bandwidth at {format_size(worst.size_bytes)} is {worst.busbw_gb_s:.3g} GB/s; "
+        f"--min-busbw asks for {gates.min_busbw_gb_s:g}"
+    )
+    if not performance.reached_peak:
+        fix = "Raise -e first: this sweep is too small to reach a peak"
+    yield _gate(worst.busbw_gb_s >= gates.min_busbw_gb_s, summary, fix)
+
+
+def check_transport(
+    performance: Performance, plan: Plan, hosts: list[Host], env: dict[str, str]
+) -> Iterator[Finding]:
+    planned = {host.name for host in plan.hosts}
+    members = [host for host in hosts if host.name in planned]
+    ports = {h.name: [port.name for port in h.known.rdma_ports if port.active] for h in members}
+    # One host without RDMA forces sockets on all.
+    if plan.backend != "nccl" or "sockets" not in performance.transports or not all(ports.values()):
+        return
+    settings = [name for name in ("NCCL_IB_DISABLE", "NCCL_NET", "NCCL_IB_HCA") if name in env]
+    yield Finding(
+        Cause.RDMA_UNAVAILABLE,
+        "warn",
+        list(ports),
+        "NCCL used TCP sockets, although every host has an active RDMA port",
+        [f"{name}: {', '.join(own)}" for name, own in list(ports.items())[:4]],
+        f"unset {' '.join(settings)}"
+        if settings
+        else "Install rdma-core and expose /dev/infiniband, until this lists the ports: "
+        + on_host(members[0], "ibv_devinfo"),
+    )
+
+
+def _gate(is_met: bool, summary: str, fix: str) -> Finding:
+    if is_met:
+        return Finding(Cause.LOW_BANDWIDTH, "pass", [], summary)
+    return Finding(Cause.LOW_BANDWIDTH, "fail", [], summary, fix=fix)
+
+
+def _has_levelled_off(rows: list[Row]) -> bool:
+    largest = max(rows, key=lambda row: row.size_bytes)
+    if largest.size_bytes < MIB or largest.out_of_place.time_us < _LATENCY_BOUND_US:
+        return False
+    smaller = [row.busbw_gb_s for row in rows if 2 * row.size_bytes <= largest.size_bytes]
+    return not smaller or largest.busbw_gb_s <= _STILL_RISING * max(smaller)

@@ -1,0 +1,146 @@
+"""A sweep on one rank: for each case and size, time the collective and then check it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from mpi4py import MPI
+
+from gpucheck.collectives import validation
+from gpucheck.collectives.call import Call, chunk_count, chunks, in_place_addresses
+from gpucheck.collectives.communicator import Communicator
+from gpucheck.collectives.mpi import gather_numbers
+from gpucheck.collectives.table import COLLECTIVES
+from gpucheck.collectives.timing import seconds_per_operation
+from gpucheck.model.datatypes import DATA_TYPES
+from gpucheck.model.sweep import Case, Loop, Measurement, Row, Sweep
+from gpucheck.model.units import KIB, MIB, format_size
+
+# Takes the stage that begins and, if it is a measurement, the seconds that it should take.
+Announce = Callable[[str, float | None], None]
+
+_MAX_OFFSETS = 4096
+_PACING_BYTES = MIB
+_ZEROS = np.zeros(KIB, np.uint64)
+_OVER_RANKS = (lambda seconds: seconds[0], np.mean, np.min, np.max)  # by the value of -a
+
+
+def largest_size_bytes(comm: Communicator, cases: list[Case], ranks_sharing_memory: int) -> int:
+    narrowest_bytes = min(DATA_TYPES[case.dtype].width_bytes for case in cases)
+    fitting_bytes = comm.device.free_bytes() // ranks_sharing_memory // comm.memory_per_byte
+    return min(fitting_bytes, comm.max_count * narrowest_bytes)
+
+
+class Benchmark:
+    def __init__(
+        self, sweep: Sweep, comm: Communicator, world: MPI.Intracomm, announce: Announce
+    ) -> None:
+        """`world` has every rank; under NCCL_TESTS_SPLIT, `comm` has only some."""
+        self._sweep, self._comm, self._world, self._announce = sweep, comm, world, announce
+        self._collective = COLLECTIVES[sweep.collective]
+        self._seeds = itertools.count()
+        self._capacity_bytes = sweep.sizes_bytes()[-1]
+        self._send, self._receive = (
+            comm.device.allocate(self._capacity_bytes + _ZEROS.itemsize) for _ in range(2)
+        )
+        self._touched_bytes = 0
+        self._pace = (1, 0.0)  # the size and seconds of the latest operation
+
+    def rows(self, cases: list[Case]) -> Iterator[Row]:
+        sweep = self._sweep
+        for _ in range(sweep.cycles) if sweep.cycles else itertools.count():
+            is_right = True
+            for case in cases:
+                self._connect(case)
+                for size_bytes in sweep.sizes_bytes():
+                    yield (row := self._row(case, size_bytes))
+                    is_right &= not row.wrong
+            if not sweep.cycles and not is_right:
+                return  # an endless run would otherwise never get to fail
+
+    def _connect(self, case: Case) -> None:
+        """The first operation opens connections; the second shows how long others will take."""
+        self._announce(f"the first {self._collective.name}", None)
+        size_bytes = min(self._sweep.min_bytes, _PACING_BYTES)
+        first = self._calls(case, size_bytes, in_place=False)[:1]
+        self._time_s(first, Loop(1))
+        self._pace = size_bytes, self._time_s(first, Loop(1))
+
+    def _row(self, case: Case, size_bytes: int) -> Row:
+        call = self._calls(case, size_bytes, in_place=False)[0]
+        return Row(
+            collective=self._collective.name,
+            size_bytes=self._total_bytes(call),
+            count=call.count,
+            dtype=case.dtype,
+            op=case.op,
+            root=case.root,
+            out_of_place=self._measure(case, size_bytes, in_place=False),
+            in_place=self._measure(case, size_bytes, in_place=True),
+        )
+
+    def _measure(self, case: Case, size_bytes: int, *, in_place: bool) -> Measurement:
+        sweep, comm = self._sweep, self._comm
+        untimed = 1 if in_place else 1 + sweep.warmup_iterations
+        paced_bytes, paced_s = self._pace
+        operations = untimed + sweep.loop.operations + sweep.check_rounds
+        self._announce(
+            f"{sweep.collective} of {format_size(size_bytes)}",
+            paced_s * max(1, size_bytes / paced_bytes) * operations,
+        )
+        calls = self._calls(case, size_bytes, in_place=in_place)
+        self._time_s(calls[:1], Loop(untimed))
+        own_s = self._time_s(calls, sweep.loop)
+        self._world.Barrier()  # or checking on one rank would take a core from another's timing
+
+        rounds = sweep.check_rounds if validation.is_checkable(comm, calls[0]) else 0
+        as_graph = sweep.loop.graph_launches > 0
+        own_wrong = sum(
+            validation.count_wrong(comm, calls[0], next(self._seeds), as_graph=as_graph)
+            for _ in range(rounds)
+        )
+        seconds, wrong = gather_numbers(self._world, [own_s, own_wrong]).T
+        self._pace = size_bytes, float(seconds.max())
+        time_s = float(_OVER_RANKS[sweep.average](seconds))
+        algbw_gb_s = self._total_bytes(calls[0]) / time_s / 1e9
+        return Measurement(
+            time_us=time_s * 1e6,
+            algbw_gb_s=algbw_gb_s,
+            busbw_gb_s=algbw_gb_s * self._collective.bus_factor(comm.size),
+            wrong=int(wrong.sum()) if rounds else None,
+            wrong_ranks=wrong.nonzero()[0].tolist(),
+        )
+
+    def _calls(self, case: Case, size_bytes: int, *, in_place: bool) -> list[Call]:
+        """Each iteration moves on through the buffers, so that no cache flatters it."""
+        collective, comm, loop = self._collective, self._comm, self._sweep.loop
+        width_bytes = DATA_TYPES[case.dtype].width_bytes
+        count = chunk_count(collective, size_bytes, width_bytes, comm.size)
+        stride_bytes = count * width_bytes * chunks(collective, comm.size)
+        fitting = self._capacity_bytes // stride_bytes if stride_bytes else 1
+        offsets = min(fitting, loop.iterations * loop.fused, _MAX_OFFSETS)
+        self._touch(offsets * stride_bytes)
+
+        send, receive = self._send, self._receive
+        if in_place:
+            own_chunk = receive + comm.rank * count * width_bytes
+            send, receive = in_place_addresses(collective, receive, own_chunk)
+        return [
+            Call(collective, case, send + shift, receive + shift, count, in_place)
+            for shift in (offset * stride_bytes for offset in range(offsets))
+        ]
+
+    def _touch(self, size_bytes: int) -> None:
+        """Page faults belong outside the timed loop, and all at once they delay the first row."""
+        words = -(-(size_bytes - self._touched_bytes) // _ZEROS.itemsize)
+        if words > 0:
+            for buffer in (self._send, self._receive):
+                self._comm.device.fill(buffer + self._touched_bytes, words, _ZEROS)
+            self._touched_bytes += words * _ZEROS.itemsize
+
+    def _total_bytes(self, call: Call) -> int:
+        return call.chunk_bytes * chunks(self._collective, self._comm.size)
+
+    def _time_s(self, calls: list[Call], loop: Loop) -> float:
+        operations = [self._comm.bind(call) for call in calls]
+        return seconds_per_operation(self._comm, self._world.Barrier, operations, loop)
