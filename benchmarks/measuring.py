@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-GPUCHECK = str(Path(sys.executable).with_name("gpucheck"))
+GPUCHECK = (sys.executable, "-m", "gpucheck")
 
 
 def run(*command: str, exit_code: int = 0) -> str:

@@ -16,8 +16,8 @@ def local() -> None:
     bare_s, help_s, probe_s = median_seconds(
         15,
         lambda: run(sys.executable, "-c", "import click"),
-        lambda: run(GPUCHECK, "--help"),
-        lambda: run(GPUCHECK, "probe"),
+        lambda: run(*GPUCHECK, "--help"),
+        lambda: run(*GPUCHECK, "probe"),
     )
     show("--help", help_s, "importing click", bare_s)
     show("probe, this host", probe_s, "importing click", bare_s)
@@ -35,7 +35,7 @@ def bare_ssh(*options: str) -> None:
 
 
 def probe(exit_code: int = 0) -> str:
-    return run(GPUCHECK, "probe", "--hostfile", os.environ["LAB_HOSTFILE"], exit_code=exit_code)
+    return run(*GPUCHECK, "probe", "--hostfile", os.environ["LAB_HOSTFILE"], exit_code=exit_code)
 
 
 def many_hosts() -> None:

@@ -1,6 +1,9 @@
 """gpucheck allreduce, and the other collectives."""
 
+from msgspec.structs import replace
+
 from gpucheck.api.lifetime import on_cluster
+from gpucheck.api.network import retest_planned_network
 from gpucheck.api.preparation import Preparation
 from gpucheck.api.progress import Progress
 from gpucheck.checks.baseline import check_baseline, require_comparable
@@ -10,6 +13,7 @@ from gpucheck.checks.request import check_strict
 from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding, overall_status
+from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.performance import Gates
 from gpucheck.model.plan import Plan
@@ -56,9 +60,11 @@ class _BenchmarkRun:
         finally:  # wrong values count in an interrupted run too
             verdicts = list(check_rows(report.results, plan))
             report.findings = verdicts + report.findings
-        later = self._judge(plan) if finished else preparation.lost_hosts()
-        if launch.fault:
-            later.append(check_fault(launch.fault, plan, report.hosts))
+        if finished:
+            later = self._judge(plan)
+        else:
+            later = self._explain(launch.fault, cluster, plan) if launch.fault else []
+            later = preparation.lost_hosts() + later
         report.findings = later + report.findings
         if not finished:
             return EXIT_FAILED
@@ -75,12 +81,21 @@ class _BenchmarkRun:
             sweep, plan, hosts, options, reduces=collective.reduces, rooted=collective.rooted
         )
 
+    def _explain(self, fault: JobFault, cluster: Cluster, plan: Plan) -> list[Finding]:
+        finding = check_fault(fault, plan, self.report.hosts)
+        # A hang or an error shows first on whoever was waiting, not where a link went down.
+        if fault.kind in ("timeout", "rank-failed") and (
+            cut := retest_planned_network(cluster, plan)
+        ):
+            return [replace(one, summary=f"{one.summary}, since: {fault.stage}") for one in cut]
+        return [finding]
+
     def _judge(self, plan: Plan) -> list[Finding]:
         rows, hosts, gates = self.report.results, self.report.hosts, self._gates
         performance = assess(rows, self._sweep, plan, hosts, self._transports)
         self.report.performance = performance
         findings = list(check_transport(performance, plan, hosts, self._options.env))
-        findings += check_strict(findings, self._options)
+        findings += check_strict(findings + self.report.findings, self._options)
         findings += check_gates(rows, performance, gates)
         if gates.baseline:
             findings += check_baseline(rows, gates.baseline, plan.backend)

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from gpucheck.checks.networks import check_networks
+from gpucheck.checks.networks import check_networks, dead_network, failing_hosts
 from gpucheck.checks.user_choice import check_selection, check_tested_choice
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.network import Endpoint, InterfaceChoice, Network
+from gpucheck.model.plan import Plan
 from gpucheck.planner.candidates import candidate_networks, endpoint, primary, shared_addresses
 from gpucheck.planner.network import choose_network
 from gpucheck.planner.paths import working_hosts
@@ -40,6 +41,18 @@ def settle_network(
     chosen = choose_network(networks, hosts)
     endpoints = {name: [chosen.endpoints[name]] for name in working_hosts(chosen)} if chosen else {}
     return NetworkVerdict(endpoints, networks, list(check_networks(networks, chosen, hosts)))
+
+
+def retest_planned_network(cluster: Cluster, plan: Plan) -> list[Finding]:
+    """After a job fails: has a host dropped off the network that it passed on before?"""
+    if len(plan.hosts) == 1:
+        return []
+    endpoints = {host.name: Endpoint(host.interface, host.address) for host in plan.hosts}
+    network = Network("the planned network", endpoints)
+    Survey(cluster, [network]).run(compare_speeds=False)
+    if working_hosts(network):
+        return list(failing_hosts(network, cluster.hosts, "fail", leave_out=False))
+    return [dead_network(network, cluster.hosts)] if network.tests else []
 
 
 def _test_choice(

@@ -7,7 +7,7 @@ from gpucheck.api.network import settle_network
 from gpucheck.checks.contact import check_contact
 from gpucheck.checks.hosts import check_hosts, check_libraries
 from gpucheck.checks.job import check_trial
-from gpucheck.checks.request import check_request, check_strict
+from gpucheck.checks.request import check_anything_left, check_request, check_strict
 from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.network import Endpoint
 from gpucheck.model.options import Options
@@ -72,6 +72,7 @@ class Preparation:
         findings += self._findings + self._library_findings
         plan = make_plan(report.hosts, findings, self._endpoints, options)
         answers = list(check_request(plan, report.hosts, findings, options)) if plan else []
+        answers += check_anything_left(report.hosts, findings, options)
         answers += check_strict(findings, options)
         report.findings = findings + answers
         report.plan = None if overall_status(answers) == "fail" else plan

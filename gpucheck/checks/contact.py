@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from pathlib import PurePosixPath
 
 from gpucheck.checks.commands import cuda_extra, install_gpucheck, login, on_host, ssh_command
 from gpucheck.model.causes import Cause
@@ -11,6 +12,7 @@ from gpucheck.model.install import Install
 
 _SSH_ERROR_STATUS = 255
 _NOT_EXECUTABLE_STATUSES = (126, 127)
+_SYSTEM_PREFIXES = (".", "/", "/usr", "/usr/local")  # no place to make a venv
 _NO_CONNECTION = re.compile(
     "timed out|No route to host|Network is unreachable|Could not resolve|Connection refused"
 )
@@ -30,9 +32,14 @@ def check_contact(hosts: list[Host], python: str, install: Install) -> list[Find
                     cause, "fail", [host.name], summary, host.failure.stderr, fix, None, [host.name]
                 )
             )
-        if host.aliases:
-            names = ", ".join([host.host, *host.aliases])
-            summary = f"{names} are one host, which is used once"
+        if host.slots == 0:
+            summary = f"it is also known as {', '.join(host.aliases)}, which the list leaves out"
+            fix, names = "List each host under one name", [host.name]
+            findings.append(
+                Finding(Cause.DUPLICATE_HOST, "warn", names, summary, [], fix, None, names)
+            )
+        elif host.aliases:
+            summary = f"{', '.join([host.host, *host.aliases])} are one host, which is used once"
             findings.append(Finding(Cause.DUPLICATE_HOST, "skip", [host.name], summary))
     return findings
 
@@ -62,11 +69,14 @@ def _diagnose(
             install_gpucheck(host, python, install, extra),
         )
     no_python = failure.exit_status in _NOT_EXECUTABLE_STATUSES
+    if no_python and str(PurePosixPath(python).parent.parent) in _SYSTEM_PREFIXES:
+        fix = "Install gpucheck in a venv at one path on every host, and run it from there"
+        return Cause.GPUCHECK_MISSING, f"{python} is not there", fix
     if no_python or _NOT_INSTALLED.search(said):
         return (
             Cause.GPUCHECK_MISSING,
             f"{python} is not there" if no_python else f"gpucheck is not installed for {python}",
-            install_gpucheck(host, python, install, extra, make_venv=no_python and "/" in python),
+            install_gpucheck(host, python, install, extra, make_venv=no_python),
         )
     if failure.exit_status == _SSH_ERROR_STATUS and _NO_CONNECTION.search(said):
         return (

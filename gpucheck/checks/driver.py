@@ -35,9 +35,10 @@ def check_gpu_presence(hosts: list[Host], backend: str) -> Iterator[Finding]:
             summary = "no NVIDIA GPU, so it cannot join an NCCL job"
             yield Finding(Cause.NO_GPU, "fail", names, summary, evidence, fix, left_out=names)
         return
-    if without:
-        summary = "no NVIDIA GPU: collectives run over MPI on host memory, not NCCL"
-        yield Finding(Cause.NO_GPU, "skip", names, summary, evidence)
+    for reason in evidence:
+        summary = f"{reason}: collectives run over MPI on host memory, not NCCL"
+        alike = [host.name for host in without if _why_no_gpu(host) == reason]
+        yield Finding(Cause.NO_GPU, "skip", alike, summary)
     if untested := [host.name for host in hosts if has_gpus(host.known)]:
         summary = "--backend mpi: collectives run on host memory, so no GPU is tested"
         yield Finding(Cause.GPUS_UNTESTED, "skip", untested, summary)
@@ -47,9 +48,9 @@ def _why_no_gpu(host: Host) -> str:
     if driver_is_absent(host.known) and host.known.pci_gpus:
         return "the PCI bus has NVIDIA GPUs, but none was given to this container or job"
     if driver_is_absent(host.known):
-        return "no NVIDIA driver is loaded"
+        return "no NVIDIA GPU"
     if host.known.driver.gpu_count == 0:
-        return "the driver shows no GPU"
+        return "the NVIDIA driver shows no GPU"
     return "CUDA_VISIBLE_DEVICES hides every GPU"
 
 

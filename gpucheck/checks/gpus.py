@@ -34,6 +34,8 @@ def check_gpus(host: Host, options: Options) -> Iterator[Finding]:
     unread: dict[str, None] = {}
     for gpu in visibility(host.known).gpus:
         objection = next(filter(None, (rule(gpu, options) for rule in _RULES)), None)
+        if objection and objection.status in ("warn", "skip") and options.backend == "mpi":
+            continue  # taken, but not broken, and this run puts no work on it
         if objection is None:
             unread |= {
                 words: None for field, words in _HEALTH_FIELDS.items() if field in gpu.errors

@@ -16,8 +16,8 @@ from gpucheck.model.units import counted, format_size
 _KNOWN_ERRORS = (
     ("planned GPU", Cause.DEVICE_ORDINAL_MISMATCH, "Reboot, so that CUDA and NVML agree again"),
     ("MPI world", Cause.MPI_MISMATCH, "Drop --mpirun, or set MPI4PY_LIBMPI to its libmpi"),
-    ("OutOfMemory|cudaErrorMemoryAllocation", Cause.GPU_OUT_OF_MEMORY, "Free it, or lower -e"),
-    ("MemoryError", Cause.HOST_OUT_OF_MEMORY, "Lower -e"),
+    ("OutOfMemory|MemoryAllocation|fits on its GPU", Cause.GPU_OUT_OF_MEMORY, "Lower -b and -e"),
+    ("MemoryError", Cause.HOST_OUT_OF_MEMORY, "Lower -b and -e"),
     ("DevicesUnavailable", Cause.GPU_BUSY, "Wait for the process that holds it"),
     ("SystemNotReady|NOT_READY", Cause.FABRIC_MANAGER, "sudo systemctl start nvidia-fabricmanager"),
     ("InsufficientDriver", Cause.DRIVER_TOO_OLD, "Upgrade the NVIDIA driver"),
@@ -61,6 +61,8 @@ def check_fault(fault: JobFault, plan: Plan, hosts: list[Host]) -> Finding:
         case "rank-failed":
             what = f"{who} failed"
             unknown = Cause.RANK_FAILED, "Run again with NCCL_DEBUG=INFO to see NCCL's own account"
+            if plan.backend == "mpi":
+                unknown = Cause.RANK_FAILED, "Check the OMPI_MCA_* settings on that host"
             cause, fix = _recognise(fault.detail) or unknown
         case "timeout":
             cause, what = Cause.JOB_TIMEOUT, "these hosts still owed a result when time ran out"
@@ -70,6 +72,9 @@ def check_fault(fault: JobFault, plan: Plan, hosts: list[Host]) -> Finding:
 
 
 def check_rows(rows: list[Row], plan: Plan) -> Iterator[Finding]:
+    if rows and not any(row.count for row in rows):
+        summary = "every size rounds down to no elements, so nothing was sent or checked"
+        yield Finding(Cause.NOTHING_SENT, "warn", [], summary, fix="Raise -e")
     sizes_by_rank = defaultdict(list)
     for row in rows:
         for rank in sorted({*row.out_of_place.wrong_ranks, *row.in_place.wrong_ranks}):

@@ -78,7 +78,8 @@ def dead_network(network: Network, hosts: list[Host]) -> Finding:
     blamed = [host for host in members if host.name not in reached] or members
     cause, symptom, fix = _diagnose(blamed[0], network, network.tests)
     failed = [test for test in network.tests if test.outcome != "ok"]
-    names = [host.name for host in blamed]
+    # Between two hosts, one's outgoing filter looks just like the other's incoming one.
+    names = list(dict.fromkeys(host.name for host in blamed + members * (len(members) == 2)))
     summary = f"on {network.name}, {symptom}"
     return Finding(cause, "fail", names, summary, _describe(failed, network), fix)
 

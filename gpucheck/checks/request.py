@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.hostnames import fold
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
 from gpucheck.model.units import counted
-from gpucheck.planner.devices import gpu_capacity, usable_gpus
+from gpucheck.planner.devices import choose_backend, gpu_capacity, usable_gpus
 
 
 def check_request(
@@ -49,6 +49,26 @@ def check_request(
             f"this plan leaves {counted(sum(idle.values()), 'healthy GPU')} untested",
             fix="-g counts GPUs per host, one rank each; without it or slots, all are used",
         )
+
+
+def check_anything_left(
+    hosts: list[Host], findings: list[Finding], options: Options
+) -> Iterator[Finding]:
+    """A failure here refuses the plan."""
+    unread = [host.name for host in hosts if host.facts is None and host.slots != 0]
+    answered = sum(host.facts is not None for host in hosts)
+    falls_back = options.backend == "auto" and choose_backend(hosts, options) == "mpi"
+    if falls_back and 0 < answered < len(unread):
+        yield Finding(
+            Cause.NO_GPU,
+            "fail",
+            unread,
+            "most hosts were not read and may have GPUs, so a run on CPUs proves nothing",
+            fix="Mend these hosts, or give --backend mpi",
+        )
+    if not usable_gpus(hosts, findings) and overall_status(findings) in ("pass", "warn"):
+        fix = "Free a GPU that the other findings name, or give --backend mpi"
+        yield Finding(Cause.TOO_FEW_GPUS, "fail", [], "no GPU is left to use", fix=fix)
 
 
 def check_strict(findings: list[Finding], options: Options) -> Iterator[Finding]:

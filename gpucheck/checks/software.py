@@ -46,7 +46,7 @@ def check_nccl_beside_lost_gpu(host: Host) -> Iterator[Finding]:
             f"NCCL {dotted(version)} opens every GPU of a host, so one that cannot be opened "
             f"stops it on the healthy ones too; {needed} and later can step over it",
             [f"GPU {label} cannot be opened" for label in blockers],
-            f"Reboot this host, or on every host: {upgrade}",
+            f"Reboot it if the GPU is lost, or on every host: {upgrade}",
             left_out=[host.name],
         )
 

@@ -21,6 +21,9 @@ Announce = Callable[[str, float | None], None]
 
 _MAX_OFFSETS = 4096
 _PACING_BYTES = MIB
+_MAX_PACE_SCALING = 4
+_SMALL_BYTES = 4 * KIB
+_SETTLING_CALLS = 64
 _ZEROS = np.zeros(KIB, np.uint64)
 _OVER_RANKS = (lambda seconds: seconds[0], np.mean, np.min, np.max)  # by the value of -a
 
@@ -62,12 +65,25 @@ class Benchmark:
         """The first operation opens connections; the second shows how long others will take."""
         self._announce(f"the first {self._collective.name}", None)
         size_bytes = min(self._sweep.min_bytes, _PACING_BYTES)
-        first = self._calls(case, size_bytes, in_place=False)[:1]
-        self._time_s(first, Loop(1))
-        self._pace = size_bytes, self._time_s(first, Loop(1))
+        self._learn_pace(case, size_bytes)
+        # Small messages take a faster path, in MPI and in Python, only after a few dozen calls.
+        self._learn_pace(case, size_bytes, _SETTLING_CALLS if size_bytes <= _SMALL_BYTES else 1)
+
+    def _learn_pace(self, case: Case, size_bytes: int, iterations: int = 1) -> None:
+        calls = self._calls(case, size_bytes, in_place=False, most=1)
+        self._pace = size_bytes, self._time_s(calls, Loop(iterations))
+
+    def _expect(self, size_bytes: int, operations: int) -> None:
+        paced_bytes, paced_s = self._pace
+        stage = f"{self._collective.name} of {format_size(size_bytes)}"
+        self._announce(stage, paced_s * max(1, size_bytes / paced_bytes) * operations)
 
     def _row(self, case: Case, size_bytes: int) -> Row:
-        call = self._calls(case, size_bytes, in_place=False)[0]
+        # A small size's latency, scaled up a millionfold, would give a hang hours to run.
+        while (between_bytes := self._pace[0] * _MAX_PACE_SCALING) < size_bytes:
+            self._expect(between_bytes, operations=1)
+            self._learn_pace(case, between_bytes)
+        (call,) = self._calls(case, size_bytes, in_place=False, most=1)
         return Row(
             collective=self._collective.name,
             size_bytes=self._total_bytes(call),
@@ -82,13 +98,9 @@ class Benchmark:
     def _measure(self, case: Case, size_bytes: int, *, in_place: bool) -> Measurement:
         sweep, comm = self._sweep, self._comm
         untimed = 1 if in_place else 1 + sweep.warmup_iterations
-        paced_bytes, paced_s = self._pace
-        operations = untimed + sweep.loop.operations + sweep.check_rounds
-        self._announce(
-            f"{sweep.collective} of {format_size(size_bytes)}",
-            paced_s * max(1, size_bytes / paced_bytes) * operations,
-        )
-        calls = self._calls(case, size_bytes, in_place=in_place)
+        self._expect(size_bytes, untimed + sweep.loop.operations + sweep.check_rounds)
+        most = min(sweep.loop.iterations * sweep.loop.fused, _MAX_OFFSETS)
+        calls = self._calls(case, size_bytes, in_place=in_place, most=most)
         self._time_s(calls[:1], Loop(untimed))
         own_s = self._time_s(calls, sweep.loop)
         self._world.Barrier()  # or checking on one rank would take a core from another's timing
@@ -111,14 +123,14 @@ class Benchmark:
             wrong_ranks=wrong.nonzero()[0].tolist(),
         )
 
-    def _calls(self, case: Case, size_bytes: int, *, in_place: bool) -> list[Call]:
+    def _calls(self, case: Case, size_bytes: int, *, in_place: bool, most: int) -> list[Call]:
         """Each iteration moves on through the buffers, so that no cache flatters it."""
-        collective, comm, loop = self._collective, self._comm, self._sweep.loop
+        collective, comm = self._collective, self._comm
         width_bytes = DATA_TYPES[case.dtype].width_bytes
         count = chunk_count(collective, size_bytes, width_bytes, comm.size)
         stride_bytes = count * width_bytes * chunks(collective, comm.size)
         fitting = self._capacity_bytes // stride_bytes if stride_bytes else 1
-        offsets = min(fitting, loop.iterations * loop.fused, _MAX_OFFSETS)
+        offsets = min(fitting, most)
         self._touch(offsets * stride_bytes)
 
         send, receive = self._send, self._receive

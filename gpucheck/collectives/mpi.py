@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -15,49 +14,54 @@ from gpucheck.collectives.table import Launch
 from gpucheck.device.host import HostDevice
 
 _OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min": MPI.MIN, "avg": MPI.SUM}
+_LIBRARY = ctypes.PyDLL(MPI.__file__)  # the libmpi that mpi4py loaded; PyDLL keeps the GIL
+_pointer, _integer = ctypes.c_void_p.from_param, ctypes.c_int.from_param
 
 
 class MpiCall:
-    """A call's arguments, in the forms that mpi4py takes fastest."""
+    """A call's arguments, converted for Open MPI's C functions.
 
-    world: MPI.Intracomm
+    mpi4py converts its arguments on every call, which costs twice as much as this and would
+    triple the time of a small operation.
+    """
+
     rank: int
     size: int
-    root: int
     is_root: bool
-    op: MPI.Op
-    input: Any
-    output: Any
-    input_or_in_place: Any
-    output_or_in_place: Any
+    in_place: bool
+    root: object
+    op: object
+    send: object
+    receive: object
+    send_or_in_place: object
+    receive_or_in_place: object
+    chunk: tuple[object, object]  # count and type
     in_turn = staticmethod(in_turn)
 
-    def __init__(self, world: MPI.Intracomm, call: Call) -> None:
-        self._call = call
-        self.world, self.rank, self.size = world, world.rank, world.size
-        self.root, self.is_root = call.case.root or 0, world.rank == call.case.root
-        self.send, self.receive, self.in_place = call.send, call.receive, call.in_place
-        self.op = _OPS[call.case.op or "sum"]
-        datatype = getattr(MPI, str(call.dtype.mpi_name))
-        self.input, self.output = (
-            (
-                MPI.buffer.fromaddress(address, call.chunk_bytes * (self.size if many else 1)),
-                datatype,
-            )
-            for address, many in (
-                (call.send, call.collective.sends_chunks),
-                (call.receive, call.collective.receives_chunks),
-            )
-        )
-        self.input_or_in_place = MPI.IN_PLACE if call.in_place else self.input
-        self.output_or_in_place = MPI.IN_PLACE if call.in_place else self.output
+    def __init__(self, comm: MPI.Intracomm, call: Call) -> None:
+        self._call, self._comm = call, _pointer(comm.handle)
+        self.rank, self.size = comm.rank, comm.size
+        self.root, self.is_root = _integer(call.case.root or 0), comm.rank == call.case.root
+        self.op = _pointer(_OPS[call.case.op or "sum"].handle)
+        self.chunk = _integer(call.count), _pointer(getattr(MPI, str(call.dtype.mpi_name)).handle)
+        self.send, self.receive = _pointer(call.send), _pointer(call.receive)
+        self.in_place = call.in_place
+        self.send_or_in_place = _pointer(int(MPI.IN_PLACE)) if call.in_place else self.send
+        self.receive_or_in_place = _pointer(int(MPI.IN_PLACE)) if call.in_place else self.receive
+
+    def mpi(self, function: str, *arguments: object, status: bool = False) -> Launch:
+        """MPI_FUNCTION(arguments, communicator), with MPI_STATUS_IGNORE if it takes a status."""
+        c_function = getattr(_LIBRARY, f"MPI_{function}")
+        c_function.restype = None  # errors are fatal on this communicator
+        return partial(c_function, *arguments, self._comm, *[None] * status)
 
     @property
-    def counts(self) -> list[int]:
-        return [self._call.count] * self.size
+    def chunk_each(self) -> tuple[object, object]:
+        """A count for every rank, and the type."""
+        return (ctypes.c_int * self.size)(*[self._call.count] * self.size), self.chunk[1]
 
-    def copy(self, target: int, source: int) -> Launch:
-        return partial(ctypes.memmove, target, source, self._call.chunk_bytes)
+    def copy_input(self) -> Launch:
+        return partial(ctypes.memmove, self._call.receive, self._call.send, self._call.chunk_bytes)
 
     def averaged(self, reduce: Launch) -> Launch:
         """MPI has no average, so its sum is divided afterwards."""
@@ -65,7 +69,8 @@ class MpiCall:
         if self._call.case.op != "avg":
             return reduce
         kind, divide = ("u", np.floor_divide) if dtype.mantissa_bits is None else ("f", np.divide)
-        sums = np.frombuffer(self.output[0], f"{kind}{dtype.width_bytes}")
+        output = (ctypes.c_char * self._call.chunk_bytes).from_address(self._call.receive)
+        sums = np.frombuffer(memoryview(output), f"{kind}{dtype.width_bytes}")
         divisor = np.uint64(self.size) if kind == "u" else self.size
         return in_turn(reduce, partial(divide, sums, divisor, out=sums, casting="unsafe"))
 
@@ -76,7 +81,8 @@ class MpiCommunicator:
     memory_per_byte = 4
 
     def __init__(self, world: MPI.Intracomm) -> None:
-        self._world = world
+        self._world = world.Dup()
+        self._world.Set_errhandler(MPI.ERRORS_ARE_FATAL)
         self.rank, self.size = world.rank, world.size
         self.device = HostDevice()
 

@@ -37,30 +37,40 @@ def _all_but_own(ranks: int) -> float:
 
 
 def _mpi_broadcast(c: "MpiCall") -> Launch:
-    spread = partial(c.world.Bcast, c.output, c.root)
+    spread = c.mpi("Bcast", c.receive, *c.chunk, c.root)
     # MPI's broadcast has one buffer, so out of place the root also makes its own copy.
-    return c.in_turn(c.copy(c.receive, c.send), spread) if c.is_root and not c.in_place else spread
+    return c.in_turn(c.copy_input(), spread) if c.is_root and not c.in_place else spread
 
 
 def _mpi_reduce(c: "MpiCall") -> Launch:
     if not c.is_root:
-        return partial(c.world.Reduce, c.input, None, c.op, c.root)
-    return c.averaged(partial(c.world.Reduce, c.input_or_in_place, c.output, c.op, c.root))
+        return c.mpi("Reduce", c.send, None, *c.chunk, c.op, c.root)
+    return c.averaged(c.mpi("Reduce", c.send_or_in_place, c.receive, *c.chunk, c.op, c.root))
 
 
 def _mpi_reduce_scatter(c: "MpiCall") -> Launch:
     if not c.in_place:
-        return c.averaged(partial(c.world.Reduce_scatter, c.input, c.output, c.counts, c.op))
+        return c.averaged(c.mpi("Reduce_scatter", c.send, c.receive, *c.chunk_each, c.op))
     # MPI leaves the result at the start of the buffer; NCCL, in the rank's own chunk.
-    reduce = partial(c.world.Reduce_scatter, c.input_or_in_place, c.input, c.counts, c.op)
-    return c.averaged(c.in_turn(reduce, c.copy(c.receive, c.send)) if c.rank else reduce)
+    reduce = c.mpi("Reduce_scatter", c.send_or_in_place, c.send, *c.chunk_each, c.op)
+    return c.averaged(c.in_turn(reduce, c.copy_input()) if c.rank else reduce)
 
 
 def _mpi_sendrecv(c: "MpiCall") -> Launch:
-    after, before = (c.rank + 1) % c.size, (c.rank - 1) % c.size
+    to, source = ((c.rank + 1) % c.size, 0), ((c.rank - 1) % c.size, 0)  # with their tags
     if c.in_place:
-        return partial(c.world.Sendrecv_replace, c.output, after, 0, before, 0)
-    return partial(c.world.Sendrecv, c.input, after, 0, c.output, before, 0)
+        return c.mpi("Sendrecv_replace", c.receive, *c.chunk, *to, *source, status=True)
+    return c.mpi("Sendrecv", c.send, *c.chunk, *to, c.receive, *c.chunk, *source, status=True)
+
+
+def _mpi_gather(c: "MpiCall") -> Launch:
+    send = c.send_or_in_place if c.is_root else c.send
+    return c.mpi("Gather", send, *c.chunk, c.receive, *c.chunk, c.root)
+
+
+def _mpi_scatter(c: "MpiCall") -> Launch:
+    receive = c.receive_or_in_place if c.is_root else c.receive
+    return c.mpi("Scatter", c.send, *c.chunk, receive, *c.chunk, c.root)
 
 
 _ROWS = (
@@ -71,7 +81,7 @@ _ROWS = (
         bus_factor=lambda n: 2 * _all_but_own(n),
         origins=lambda rank, n, root: [(REDUCED, 0)],
         nccl=lambda c: partial(c.raw.allReduce, *c.buffers, c.op, c.stream),
-        mpi=lambda c: c.averaged(partial(c.world.Allreduce, c.input_or_in_place, c.output, c.op)),
+        mpi=lambda c: c.averaged(c.mpi("Allreduce", c.send_or_in_place, c.receive, *c.chunk, c.op)),
         reduces=True,
     ),
     Collective(
@@ -102,7 +112,7 @@ _ROWS = (
         bus_factor=_all_but_own,
         origins=lambda rank, n, root: [(peer, 0) for peer in range(n)],
         nccl=lambda c: partial(c.raw.allGather, *c.buffers, c.stream),
-        mpi=lambda c: partial(c.world.Allgather, c.input_or_in_place, c.output),
+        mpi=lambda c: c.mpi("Allgather", c.send_or_in_place, *c.chunk, c.receive, *c.chunk),
         receives_chunks=True,
     ),
     Collective(
@@ -123,7 +133,7 @@ _ROWS = (
         bus_factor=_all_but_own,
         origins=lambda rank, n, root: [(peer, rank) for peer in range(n)],
         nccl=lambda c: c.exchange(to=range(c.size), sources=range(c.size)),
-        mpi=lambda c: partial(c.world.Alltoall, c.input_or_in_place, c.output),
+        mpi=lambda c: c.mpi("Alltoall", c.send_or_in_place, *c.chunk, c.receive, *c.chunk),
         sends_chunks=True,
         receives_chunks=True,
         exchanges=True,
@@ -145,9 +155,7 @@ _ROWS = (
         bus_factor=_all_but_own,
         origins=lambda rank, n, root: [(peer, 0) for peer in range(n)] if rank == root else [],
         nccl=lambda c: c.exchange(to=[c.root], sources=range(c.size) if c.is_root else []),
-        mpi=lambda c: partial(
-            c.world.Gather, c.input_or_in_place if c.is_root else c.input, c.output, c.root
-        ),
+        mpi=_mpi_gather,
         rooted=True,
         receives_chunks=True,
     ),
@@ -158,9 +166,7 @@ _ROWS = (
         bus_factor=_all_but_own,
         origins=lambda rank, n, root: [(root, rank)],
         nccl=lambda c: c.exchange(to=range(c.size) if c.is_root else [], sources=[c.root]),
-        mpi=lambda c: partial(
-            c.world.Scatter, c.input, c.output_or_in_place if c.is_root else c.output, c.root
-        ),
+        mpi=_mpi_scatter,
         rooted=True,
         sends_chunks=True,
     ),

@@ -2,12 +2,14 @@
 
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import cycle, islice, repeat
 
 from gpucheck.collectives.communicator import Communicator, in_turn
 from gpucheck.collectives.table import Launch
 from gpucheck.model.sweep import Blocking, Loop
+
+_MAX_LISTED = 100_000  # a list is the quickest thing to loop over, but takes memory
 
 
 def seconds_per_operation(
@@ -35,7 +37,9 @@ def seconds_per_operation(
         operations = [
             in_turn(operation, comm.wait, *then[loop.blocking]) for operation in operations
         ]
-    launches: Iterator[Launch] = islice(cycle(operations), loop.iterations)
+    launches: Iterable[Launch] = islice(cycle(operations), loop.iterations)
+    if loop.iterations <= _MAX_LISTED:
+        launches = list(launches)
     if loop.graph_launches:
         graph = comm.capture(launches)
         launches = repeat(graph, loop.graph_launches)

@@ -65,6 +65,7 @@ class Cause(StrEnum):
     LOW_BANDWIDTH = auto()
     REGRESSION = auto()
     RDMA_UNAVAILABLE = auto()
+    NOTHING_SENT = auto()
     SIZES_CAPPED = auto()
     RANK_FAILED = auto()
     RANK_DIED = auto()

@@ -63,8 +63,14 @@ def candidate_networks(hosts: list[Host], shared: set[str]) -> list[Network]:
         if len(by_subnet[subnet]) < len(hosts)
     ]
     found = [*by_subnet.values(), *routed]
-    if not any(len(members) == len(hosts) for members in found):
-        found.append(_listed(hosts, subnets))  # policy routing, which the main table does not show
+    # Policy routing, as in an overlay, does not show in the main table. But a list that merely
+    # mixes addresses from two known networks is no third one.
+    listed = _listed(hosts, subnets)
+    is_new = not any(
+        listed.get(name) is nic for m in found if len(m) > 1 for name, nic in m.items()
+    )
+    if is_new or not any(len(members) == len(hosts) for members in found):
+        found.append(listed)
     return [as_network(members) for members in _largest_distinct(found)]
 
 

@@ -63,7 +63,7 @@ def unclaimed_pci_gpus(facts: HostFacts) -> list[str]:
 
 def has_gpus(facts: HostFacts) -> bool:
     """Working or not: broken GPUs must never turn into a passing run on CPUs."""
-    if facts.cuda_env.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1"):
+    if facts.cuda_env.get("CUDA_VISIBLE_DEVICES", "all").partition(",")[0].strip() in ("", "-1"):
         return False
     if driver_is_absent(facts):
         return False

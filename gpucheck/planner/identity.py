@@ -13,8 +13,9 @@ def identify(listed: dict[HostEntry, Host], left_out: list[HostEntry]) -> dict[s
     distinct: dict[object, tuple[HostEntry, Host]] = {}
     for entry, host in listed.items():
         facts = host.facts
-        if unwanted & _other_names(host):
-            continue
+        if other_names := unwanted & _other_names(host):
+            host.aliases, host.slots = sorted(other_names), 0
+            host.facts = facts = None
         # Containers and namespaces on one machine share the boot id.
         identity = (facts.boot_id, facts.network_namespace, facts.hostname) if facts else entry
         first_entry, first = distinct.setdefault(identity, (entry, host))
@@ -27,14 +28,12 @@ def identify(listed: dict[HostEntry, Host], left_out: list[HostEntry]) -> dict[s
             )
         first.slots = first.slots or host.slots
         first.aliases.append(entry.label)
-    if not distinct:
-        raise InputError(f"{left_out[0].origin}: this leaves out the only host, by another name")
 
     claims = Counter(
         name for entry, host in distinct.values() for name in {entry.label, host.hostname}
     )
     for _, host in distinct.values():
-        if host.hostname and claims[host.hostname] == 1:
+        if host.facts and host.hostname and claims[host.hostname] == 1:
             host.name = host.hostname
     return {entry.label: host for entry, host in distinct.values()}
 
@@ -43,4 +42,5 @@ def _other_names(host: Host) -> set[str]:
     if host.facts is None:
         return set()
     addresses = {own.partition("/")[0] for nic in host.facts.nics for own in nic.addresses}
-    return {host.facts.hostname.lower(), *addresses}
+    own = {address for address in addresses if host.local or not address.startswith("127.")}
+    return {host.facts.hostname.lower(), *own, *(["localhost"] if host.local else [])}

@@ -37,7 +37,7 @@ def make_plan(
                 hostname=host.known.hostname,
                 name=host.name,
                 ranks=ranks,
-                gpus=[str(gpu.uuid) for gpu in rank_gpus],
+                gpus=[gpu.uuid or gpu.label for gpu in rank_gpus],
                 interface=endpoints[host.name][0].interface,
                 address=endpoints[host.name][0].address,
                 env=_network_env(endpoints[host.name]) | gpu_env(host.known, gpus[:ranks]),

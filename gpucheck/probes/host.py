@@ -24,7 +24,7 @@ def read_host(site_mpirun: str | None, call_timeout_s: float) -> HostFacts:
         driver=driver,
         gpus=gpus,
         pci_gpus=pci_gpus,
-        confined=pci.is_confined(),
+        confined=pci.is_confined(driver, len(pci_gpus or [])),
         cuda_env={name: os.environ[name] for name in _CUDA_VARIABLES if name in os.environ},
         software=software.read_software(site_mpirun, has_gpus=bool(gpus)),
         nics=nics.read_nics(),

@@ -87,8 +87,11 @@ class Terminal:
         headings = list(rows.HEADER) if self._case is None else []
         if row.case != self._case:
             headings.append(rows.format_case(row.case))
-        figures = line(rows.format_row(row), "red" if row.wrong else "")
-        self._print([*(line(text.rstrip(), "bold") for text in headings), figures], gap=False)
+        lines = [*map(str.rstrip, headings), rows.format_row(row)]
+        if self._bar and self._out.is_terminal:
+            self._print((line(text, "red" if row.wrong else "") for text in lines), gap=False)
+        else:  # rich takes a millisecond a row, which a rank on the same core would feel
+            print(*lines, sep="\n", file=self._out.file, flush=True)
 
     def _print_new_findings(self, report: Report) -> None:
         shown = set(map(id, self._shown))

@@ -66,6 +66,11 @@ class Launch:
     def _jobs(self, sweep: Sweep, cases: list[Case]) -> dict[str, messages.Job]:
         plan = self._plan
         kernels = {host.name: host.facts.boot_id for host in self._cluster.hosts if host.facts}
+        libraries = {
+            host.name: host.facts.software.mpi.library
+            for host in self._cluster.hosts
+            if host.facts and host.facts.software.mpi
+        }
         gpus: dict[str, dict[int, str | None]] = {host.name: {} for host in plan.hosts}
         for rank, (host, gpu) in enumerate(plan.placements()):
             gpus[host.name][rank] = gpu
@@ -78,6 +83,7 @@ class Launch:
                 ranks_by_kernel[kernels[name]] if plan.backend == "mpi" else 1,
                 sweep,
                 cases,
+                None if self._options.open_mpi.site_mpirun else libraries[name],
             )
             for name, own in gpus.items()
         }

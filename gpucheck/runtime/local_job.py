@@ -1,7 +1,6 @@
 """An agent's part in a job: it parents mpirun or a daemon, and relays its host's ranks."""
 
 import os
-import pwd
 import select
 import shutil
 import socket
@@ -15,13 +14,10 @@ from pathlib import Path
 import msgspec
 
 from gpucheck.runtime import messages
+from gpucheck.runtime.mpi_env import mpi_env
 from gpucheck.runtime.nccl_log import LogFollower
 from gpucheck.runtime.processes import is_stopped, spawn
 
-# With a scheduler's variables mpirun would start daemons itself, and an exclusion list beside
-# our inclusion is an error.
-_DROPPED_PREFIXES = ("SLURM_", "PBS_", "LSB_", "SGE_", "PE_HOSTFILE")
-_DROPPED_SUFFIXES = ("_if_exclude", "_if_include")
 _RELAY_PERIOD_MS = 100
 _MAX_LINE_BYTES = 1 << 16
 _events = msgspec.json.Decoder(messages.RankEvent)
@@ -56,14 +52,7 @@ class LocalJob:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _env(self) -> dict[str, str]:
-        env = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(_DROPPED_PREFIXES) and not name.endswith(_DROPPED_SUFFIXES)
-        }
-        return env | {
-            "HOME": env.get("HOME") or pwd.getpwuid(os.getuid()).pw_dir,
-            "TMPDIR": self._session_folder,
+        return mpi_env(os.environ, self._session_folder, self._job.wheel_library) | {
             messages.RANK_SOCKET_VARIABLE: self._socket_name,
             messages.SCRATCH_FOLDER_VARIABLE: self._scratch_folder,
         }
@@ -100,6 +89,8 @@ class LocalJob:
                     self._pids[rank] = pid
                 elif isinstance(event, messages.Logging):
                     log = LogFollower(event)
+            steps = [event for event in events if isinstance(event, messages.Step)]
+            events = [e for e in events if not isinstance(e, messages.Step) or e is steps[-1]]
             # The log goes first, so that all of it has arrived when the rank's last word does.
             for event in [*(log.news() if log else []), *events]:
                 assert rank is not None

@@ -11,6 +11,7 @@ from gpucheck.model.sweep import Case, Row, Sweep
 GREETING = b"gpucheck-agent "
 HEARTBEAT_S = 1.0
 RANK_SOCKET_VARIABLE = "GPUCHECK_RANK_SOCKET"
+REAL_HOME_VARIABLE = "GPUCHECK_REAL_HOME"
 SCRATCH_FOLDER_VARIABLE = "GPUCHECK_SCRATCH_FOLDER"
 
 
@@ -28,6 +29,7 @@ class Job(Message):
     ranks_sharing_memory: int
     sweep: Sweep
     cases: list[Case]
+    wheel_library: str | None  # the embedded libmpi; None with --mpirun
 
 
 # Rank to launcher, by way of its agent
@@ -39,6 +41,7 @@ class Joined(Message):
 
 
 class Step(Message):
+    number: int  # counts up alike on every rank
     stage: str
     expected_s: float = 0.0
     timeout_s: float | None = None  # in place of --timeout

@@ -1,6 +1,7 @@
 """What mpirun starts: one rank, which binds its GPU, opens a communicator and runs the job."""
 
 import contextlib
+import itertools
 import os
 import socket
 import threading
@@ -24,6 +25,7 @@ class Rank:
         self._agent.connect(f"\0{os.environ[messages.RANK_SOCKET_VARIABLE]}")
         self._emit(messages.Joined(self._number, os.getpid()))
         self._job = msgspec.json.decode(self._agent.makefile("rb").readline(), type=messages.Job)
+        self._steps = itertools.count(1)
         self._comm: Communicator | None = None  # kept: CuPy's destructor can block
         threading.Thread(target=self._exit_with_agent, daemon=True).start()
 
@@ -48,7 +50,7 @@ class Rank:
             self._benchmark(MpiCommunicator(group), world)  # type: ignore[arg-type]
             return
 
-        self._emit(messages.Step("CUDA start-up"))
+        self._begin("CUDA start-up")
         from gpucheck.runtime.nccl_log import direct_log
 
         self._emit(direct_log(os.environ, os.environ[messages.SCRATCH_FOLDER_VARIABLE]))
@@ -57,14 +59,15 @@ class Rank:
 
         with nccl.explained_errors():
             device = CudaDevice(str(self._job.gpus[self._number]))
-            self._emit(messages.Step("NCCL start-up"))
+            self._begin("NCCL start-up")
             unique_id = bytearray(nccl.new_unique_id() if group.rank == 0 else nccl.UNIQUE_ID_BYTES)
             group.Bcast(unique_id)
             self._comm = nccl.NcclCommunicator(device, group.size, group.rank, bytes(unique_id))
             self._benchmark(self._comm, world)
 
     def _start_mpi(self) -> "MPI.Intracomm":
-        self._emit(messages.Step("MPI start-up"))
+        self._begin("MPI start-up")
+        os.environ["HOME"] = os.environ[messages.REAL_HOME_VARIABLE]
         scratch = os.environ[messages.SCRATCH_FOLDER_VARIABLE]
         os.environ["OMPI_MCA_btl_vader_backing_directory"] = scratch
         # NumPy's BLAS would start a thread per core in every rank.
@@ -86,24 +89,25 @@ class Rank:
         from gpucheck.collectives.benchmark import Benchmark, largest_size_bytes
         from gpucheck.collectives.mpi import gather_numbers
 
-        self._emit(messages.Step("allocating buffers"))
+        self._begin("allocating buffers")
         job, sweep = self._job, self._job.sweep
         own_bytes = largest_size_bytes(comm, job.cases, job.ranks_sharing_memory)
         if own_bytes < sweep.min_bytes:
-            raise MemoryError(f"-b is above {own_bytes} bytes, the most that fits here")
+            where = "on its GPU" if job.backend == "nccl" else "in host memory and an MPI count"
+            raise MemoryError(f"-b is above {own_bytes} bytes, the most that fits {where}")
         largest_bytes = int(gather_numbers(world, [own_bytes]).min())
         if largest_bytes < sweep.sizes_bytes()[-1]:
             sweep = msgspec.structs.replace(sweep, max_bytes=largest_bytes)
             if world.rank == 0:
                 self._emit(messages.Capped(largest_bytes))
 
-        def announce(stage: str, expected_s: float | None) -> None:
-            timeout_s = None if expected_s is None else sweep.step_timeout_s
-            self._emit(messages.Step(stage, expected_s or 0.0, timeout_s))
-
-        for row in Benchmark(sweep, comm, world, announce).rows(job.cases):
+        for row in Benchmark(sweep, comm, world, self._begin).rows(job.cases):
             if world.rank == 0:
                 self._emit(messages.Measured(row))
+
+    def _begin(self, stage: str, expected_s: float | None = None) -> None:
+        timeout_s = None if expected_s is None else self._job.sweep.step_timeout_s
+        self._emit(messages.Step(next(self._steps), stage, expected_s or 0.0, timeout_s))
 
     def _emit(self, event: messages.RankEvent) -> None:
         self._agent.sendall(msgspec.json.encode(event) + b"\n")

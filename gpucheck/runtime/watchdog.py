@@ -69,8 +69,8 @@ class Watchdog:
 
     def _observe_rank(self, rank: int, event: messages.RankEvent, now: float) -> None:
         match event:
-            case messages.Step(stage, expected_s, own_timeout_s):
-                self._steps[rank] += 1
+            case messages.Step(number, stage, expected_s, own_timeout_s):
+                self._steps[rank] = number
                 self._stages[rank] = stage
                 self._last_progress = now
                 # Hosts report out of order: a late, quick step must not cut short a long one.

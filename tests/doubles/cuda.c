@@ -31,3 +31,12 @@ int cuDeviceGetUuid(unsigned char *bytes, int device) {
     }
     return 0;
 }
+
+/* Enough more for benchmarks/loop.c to run, on host memory. */
+int cuDevicePrimaryCtxRetain(void **context, int device) { return 0; }
+int cuCtxSetCurrent(void *context) { return 0; }
+int cuCtxSynchronize(void) { return 0; }
+int cuMemAlloc_v2(void **address, size_t bytes) { return !(*address = malloc(bytes)); }
+int cuMemsetD8_v2(void *address, unsigned char byte, size_t bytes) { return !memset(address, byte, bytes); }
+int cuStreamCreate(void **stream, unsigned flags) { return 0; }
+int cuStreamQuery(void *stream) { return 0; }

@@ -1,34 +1,120 @@
-/* A double of libnccl.so.2 that moves host memory between processes through a shared file.
+/* A double of libnccl.so.2 that moves host memory between processes through shared files.
  *
- * NCCL_DOUBLE_FAULT=KIND@WHO injects a fault. WHO is a rank of a job, or, for a one-rank
- * communicator, its CUDA_VISIBLE_DEVICES. KIND is corrupt, skip, stall, error, status8 or init.
- * HOSTNAME.nccl holds the version code.
+ * NCCL_DOUBLE_FAULT=KIND@WHO injects a fault. WHO is rankN in a job, or, for a one-rank
+ * communicator, its CUDA_VISIBLE_DEVICES. KIND is init, error, status8, stall, or, on outputs of
+ * over 1024 elements only, corrupt, skip or stall-large.
+ * NCCL_DOUBLE_VIA is the transport that it logs. HOSTNAME.nccl holds the version code.
  */
 #include "host_file.h"
 
 #include <fcntl.h>
+#include <math.h>
 #include <stdatomic.h>
+#include <stdint.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 
-enum { SLOT_BYTES = 1 << 20, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, TIMEOUT = 8 };
-enum { FLOAT32 = 7, SUM = 0 };
+enum { SYSTEM_ERROR = 2, INVALID_USAGE = 5, TIMEOUT = 8 };
+enum { SUM, PROD, MAX, MIN, AVG, EVERYONE = -1 };
+enum { MAILBOX_BYTES = 1 << 24 };
+
+static const struct { int bytes, mantissa_bits; } TYPES[] = {
+    {1}, {1}, {4}, {4}, {8}, {8}, {2, 10}, {4, 23}, {8, 52}, {2, 7}, {1, 3}, {1, 2}};
 
 typedef struct { char text[128]; } UniqueId;
-typedef struct { atomic_long arrivals; _Alignas(64) char slots[][SLOT_BYTES]; } Shared;
-typedef struct { int rank, size; long barriers; Shared *shared; } Comm;
+typedef struct { atomic_long full; char bytes[MAILBOX_BYTES]; } Mailbox;
+typedef struct { int rank, size; Mailbox *boxes; } Comm;
 
 static int faulty(const Comm *comm, const char *kind) {
     char wanted[256];
-    if (comm->size == 1) snprintf(wanted, sizeof wanted, "%s@%s", kind, getenv("CUDA_VISIBLE_DEVICES"));
-    else snprintf(wanted, sizeof wanted, "%s@rank%d", kind, comm->rank);
+    if (comm->size > 1) snprintf(wanted, sizeof wanted, "%s@rank%d", kind, comm->rank);
+    else snprintf(wanted, sizeof wanted, "%s@%s", kind, getenv("CUDA_VISIBLE_DEVICES"));
     return strcmp(getenv("NCCL_DOUBLE_FAULT") ?: "", wanted) == 0;
 }
 
-static void barrier(Comm *comm) {
-    long everyone = ++comm->barriers * comm->size;
-    for (comm->shared->arrivals++; comm->shared->arrivals < everyone;) usleep(20);
+static int injected_status(const Comm *comm) {
+    if (faulty(comm, "stall")) hang();
+    return faulty(comm, "error") ? SYSTEM_ERROR : faulty(comm, "status8") ? TIMEOUT : 0;
 }
+
+/* Messages: one mailbox for each ordered pair of ranks. */
+
+static void post(Comm *comm, int peer, const void *data, size_t bytes) {
+    Mailbox *box = &comm->boxes[comm->rank * comm->size + peer];
+    if (bytes > MAILBOX_BYTES) abort();
+    while (box->full) usleep(20);
+    memcpy(box->bytes, data, bytes);
+    box->full = 1;
+}
+
+static void fetch(Comm *comm, int peer, void *data, size_t bytes) {
+    Mailbox *box = &comm->boxes[peer * comm->size + comm->rank];
+    while (!box->full) usleep(20);
+    memcpy(data, box->bytes, bytes);
+    box->full = 0;
+}
+
+/* Every output is written here, so that each fault applies to every collective. */
+static void deliver(Comm *comm, char *output, char *result, size_t count, int type) {
+    int is_large = count > 1024, width = TYPES[type].bytes;
+    if (is_large && faulty(comm, "stall-large")) hang();
+    if (is_large && faulty(comm, "corrupt")) result[count / 2 * width] ^= 1;
+    memcpy(output, result, (count - (is_large && faulty(comm, "skip"))) * width);
+    free(result);
+}
+
+static void receive(Comm *comm, int peer, void *output, size_t count, int type) {
+    char *result = malloc(count * TYPES[type].bytes + 1);
+    fetch(comm, peer, result, count * TYPES[type].bytes);
+    deliver(comm, output, result, count, type);
+}
+
+/* Arithmetic on positive numbers, rounded to the type after every step as a GPU's would be. */
+
+static int bias(int type) { return (1 << (8 * TYPES[type].bytes - 2 - TYPES[type].mantissa_bits)) - 1; }
+
+static double load(const char *at, int type) {
+    uint64_t bits = 0, m = TYPES[type].mantissa_bits;
+    memcpy(&bits, at, TYPES[type].bytes);
+    if (!m || !bits) return bits;
+    return ldexp(1 + ldexp(bits & ((1ULL << m) - 1), -(int)m), (int)(bits >> m) - bias(type));
+}
+
+static void store(char *at, int type, double value) {
+    int m = TYPES[type].mantissa_bits, exponent;
+    uint64_t bits = value;
+    if (m && value) {
+        uint64_t significand = rint(ldexp(frexp(value, &exponent), m + 1));
+        bits = ((uint64_t)(exponent - 2 + bias(type)) << m) + significand;
+    }
+    memcpy(at, &bits, TYPES[type].bytes);
+}
+
+static double rounded(double value, int type) {
+    char bits[8];
+    store(bits, type, value);
+    return load(bits, type);
+}
+
+static void receive_reduced(Comm *comm, void *output, size_t count, int type, int op) {
+    size_t width = TYPES[type].bytes, bytes = count * width;
+    char *result = malloc(bytes + 1), *part = malloc(bytes + 1);
+    int is_float = TYPES[type].mantissa_bits > 0;
+    double scale = op == AVG && is_float ? rounded(1.0 / comm->size, type) : 1;
+    for (int step = 0; step < comm->size; step++) { /* in another order on each rank */
+        fetch(comm, (comm->rank + step) % comm->size, part, bytes);
+        for (size_t at = 0; at < bytes; at += width) {
+            double b = load(part + at, type) * scale, a = step ? load(result + at, type) : b;
+            if (step) b = op == PROD ? a * b : op == MAX ? fmax(a, b) : op == MIN ? fmin(a, b) : a + b;
+            if (op == AVG && !is_float && step == comm->size - 1) b /= comm->size;
+            store(result + at, type, b);
+        }
+    }
+    free(part);
+    deliver(comm, output, result, count, type);
+}
+
+/* The library's interface. */
 
 int ncclGetVersion(int *version) {
     FILE *file = open_host_file("nccl");
@@ -47,56 +133,84 @@ int ncclGetUniqueId(UniqueId *id) {
     return 0;
 }
 
-int ncclCommInitRankConfig(Comm **created, int size, UniqueId id, int rank, void *config) {
-    Comm own = {rank, size};
-    if (faulty(&own, "init")) return SYSTEM_ERROR;
-    char path[4096];
+static void log_connection(const Comm *comm) {
+    if (comm->size == 1 || strcmp(getenv("NCCL_DEBUG") ?: "", "INFO")) return;
+    FILE *log = getenv("NCCL_DEBUG_FILE") ? fopen(getenv("NCCL_DEBUG_FILE"), "a") : stdout;
+    fprintf(log, "host:1:1 [0] NCCL INFO Channel 00/0 : %d[0] -> %d[0] via %s\n", comm->rank,
+            (comm->rank + 1) % comm->size, getenv("NCCL_DOUBLE_VIA") ?: "SHM/direct");
+    fflush(log);
+}
+
+int ncclCommInitRank(Comm **created, int size, UniqueId id, int rank) {
+    Comm *comm = *created = malloc(sizeof *comm);
+    *comm = (Comm){rank, size};
+    if (faulty(comm, "init")) return *created = NULL, SYSTEM_ERROR;
+    char path[4096], nothing;
     beside_library(path, sizeof path, id.text, "comm");
-    size_t bytes = sizeof(Shared) + (size_t)size * SLOT_BYTES;
+    size_t bytes = sizeof(Mailbox) * size * size; /* sparse */
     int file = open(path, O_RDWR | O_CREAT, 0600);
     if (file < 0 || ftruncate(file, bytes)) return SYSTEM_ERROR;
-    own.shared = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    comm->boxes = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    madvise(comm->boxes, bytes, MADV_RANDOM);
     close(file);
-    barrier(*created = memcpy(malloc(sizeof own), &own, sizeof own));
+    for (int peer = 0; peer < size; peer++) post(comm, peer, "", 0);
+    for (int peer = 0; peer < size; peer++) fetch(comm, peer, &nothing, 0);
     unlink(path);
+    log_connection(comm);
+    return 0;
+}
+int ncclCommInitRankConfig(Comm **created, int size, UniqueId id, int rank, void *config) {
+    return ncclCommInitRank(created, size, id, rank);
+}
+
+#define FOR_PEERS(comm) for (int peer = 0; peer < comm->size; peer++)
+#define OBEY_FAULTS(comm) if (injected_status(comm)) return injected_status(comm)
+
+int ncclReduce(const void *in, void *out, size_t count, int type, int op, int root, Comm *comm, void *stream) {
+    OBEY_FAULTS(comm);
+    FOR_PEERS(comm) if (root == EVERYONE || peer == root) post(comm, peer, in, count * TYPES[type].bytes);
+    if (root == EVERYONE || comm->rank == root) receive_reduced(comm, out, count, type, op);
+    return 0;
+}
+int ncclAllReduce(const void *in, void *out, size_t count, int type, int op, Comm *comm, void *stream) {
+    return ncclReduce(in, out, count, type, op, EVERYONE, comm, stream);
+}
+int ncclReduceScatter(const char *in, void *out, size_t count, int type, int op, Comm *comm, void *stream) {
+    size_t bytes = count * TYPES[type].bytes;
+    FOR_PEERS(comm) post(comm, peer, in + peer * bytes, bytes);
+    receive_reduced(comm, out, count, type, op);
+    return 0;
+}
+int ncclBroadcast(const void *in, void *out, size_t count, int type, int root, Comm *comm, void *stream) {
+    if (comm->rank == root) FOR_PEERS(comm) post(comm, peer, in, count * TYPES[type].bytes);
+    receive(comm, root, out, count, type);
+    return 0;
+}
+int ncclAllGather(const void *in, char *out, size_t count, int type, Comm *comm, void *stream) {
+    size_t bytes = count * TYPES[type].bytes;
+    FOR_PEERS(comm) post(comm, peer, in, bytes);
+    FOR_PEERS(comm) receive(comm, peer, out + peer * bytes, count, type);
     return 0;
 }
 
-/* The sum of the inputs of ranks first..last. */
-static int combine(Comm *comm, const float *send, float *receive, size_t count, int first, int last) {
-    if (faulty(comm, "stall")) hang();
-    if (faulty(comm, "error")) return SYSTEM_ERROR;
-    if (faulty(comm, "status8")) return TIMEOUT;
-    size_t written = count - (count > 1024 && faulty(comm, "skip"));
-    for (size_t done = 0; done < count; done += SLOT_BYTES / sizeof(float)) {
-        size_t part = count - done < SLOT_BYTES / sizeof(float) ? count - done : SLOT_BYTES / sizeof(float);
-        memcpy(comm->shared->slots[comm->rank], send + done, part * sizeof(float));
-        barrier(comm);
-        for (size_t i = 0; i < part && done + i < written; i++) {
-            float sum = 0;
-            for (int rank = first; rank <= last; rank++) sum += ((float *)comm->shared->slots[rank])[i];
-            receive[done + i] = sum;
-        }
-        barrier(comm);
-    }
-    if (count > 1024 && faulty(comm, "corrupt")) ((char *)receive)[count / 2 * sizeof(float)] ^= 1;
-    return 0;
+/* Real NCCL would deadlock on sends and receives outside a group, so the double refuses them. */
+static int group_depth;
+int ncclGroupStart(void) { return group_depth++, 0; }
+int ncclGroupEnd(void) { return group_depth-- ? 0 : INVALID_USAGE; }
+int ncclSend(const void *in, size_t count, int type, int peer, Comm *comm, void *stream) {
+    if (group_depth) post(comm, peer, in, count * TYPES[type].bytes);
+    return group_depth ? 0 : INVALID_USAGE;
+}
+int ncclRecv(void *out, size_t count, int type, int peer, Comm *comm, void *stream) {
+    if (group_depth) receive(comm, peer, out, count, type);
+    return group_depth ? 0 : INVALID_USAGE;
 }
 
-int ncclAllReduce(const void *send, void *receive, size_t count, int type, int op, Comm *comm, void *stream) {
-    if (type != FLOAT32 || op != SUM) return INVALID_ARGUMENT;
-    return combine(comm, send, receive, count, 0, comm->size - 1);
-}
-int ncclBroadcast(const void *send, void *receive, size_t count, int type, int root, Comm *comm, void *stream) {
-    return type == FLOAT32 ? combine(comm, send, receive, count, root, root) : INVALID_ARGUMENT;
-}
 int ncclCommGetAsyncError(Comm *comm, int *status) { return *status = 0; }
 int ncclCommDestroy(Comm *comm) { return 0; }
 int ncclCommAbort(Comm *comm) { return 0; }
 
 /* CuPy links against these; gpucheck does not call them. */
 #define UNUSED(name) int name(void) { abort(); }
-UNUSED(ncclAllGather) UNUSED(ncclBcast) UNUSED(ncclCommCount) UNUSED(ncclCommCuDevice)
-UNUSED(ncclCommInitAll) UNUSED(ncclCommInitRank) UNUSED(ncclCommSplit) UNUSED(ncclCommUserRank)
-UNUSED(ncclGroupEnd) UNUSED(ncclGroupStart) UNUSED(ncclRecv) UNUSED(ncclReduce)
-UNUSED(ncclReduceScatter) UNUSED(ncclSend)
+UNUSED(ncclBcast) UNUSED(ncclCommCount) UNUSED(ncclCommCuDevice) UNUSED(ncclCommInitAll)
+UNUSED(ncclCommSplit) UNUSED(ncclCommUserRank)

@@ -72,3 +72,13 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, unsigned *count, unsigned 
     if (*count) *first_pid = 4242;
     return OK;
 }
+int nvmlDeviceGetMaxPcieLinkGeneration(Gpu *gpu, unsigned *generation) { *generation = 3; return OK; }
+int nvmlDeviceGetMaxPcieLinkWidth(Gpu *gpu, unsigned *lanes) {
+    *lanes = has(gpu, "x8") ? 8 : 16;
+    return OK;
+}
+int nvmlDeviceGetNvLinkState(Gpu *gpu, unsigned link, unsigned *is_active) {
+    *is_active = link < 12;
+    return has(gpu, "nvswitch") && link < 18 ? OK : NOT_SUPPORTED;
+}
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Gpu *gpu, unsigned link, void *info) { return NOT_SUPPORTED; }

@@ -123,3 +123,12 @@ def test_a_slow_measurement_that_makes_progress_is_not_cut_off(lab):
     result = lab.run("allreduce", *flags)
     result.assert_passed(rows=1)
     assert 30 * result.report["results"][0]["in_place"]["time_us"] > 4e6
+
+
+@pytest.mark.lab("names", hosts=3)
+def test_a_data_link_that_goes_down_is_traced_to_its_host(lab):
+    job = start_long_job(lab, "--timeout", 4, "--interface", "198.18.3.0/24")
+    lab.admin("sw-data", "ip link set p13 nomaster")
+    result = finish(job, timeout_s=60)
+    assert (result.exit_code, result.problems) == (1, {("network-unreachable", "node3")})
+    lab.assert_clean()

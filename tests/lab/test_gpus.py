@@ -151,3 +151,20 @@ def test_one_machine_with_gpus_needs_no_hostfile(lab):
     result = gpucheck("allreduce", *SMALL, "--json", *lab.flags)
     result.assert_passed(rows=2)
     assert (result.report["plan"]["backend"], result.planned("gpus")) == ("nccl", [healthy])
+
+
+def test_cards_that_the_driver_does_not_show_are_noticed(lab):
+    lab.give_gpus("node1", "ok absent")
+    lab.give_gpus("node2", "absent absent")
+    result = lab.run("probe")
+    missing = [
+        (f["hosts"], f["status"]) for f in result.report["findings"] if f["id"] == "gpu-missing"
+    ]
+    assert missing == [(["node2"], "fail")] * 2 + [(["node1"], "warn")]
+
+
+def test_busy_gpus_stop_nccl_but_not_mpi(lab):
+    for host in lab.hosts:
+        lab.give_gpus(host, "busy")
+    assert lab.run("allreduce", *SMALL).report["findings"][0]["id"] == "too-few-gpus"
+    lab.run("allreduce", *SMALL, "--backend", "mpi").assert_passed(rows=2)

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -53,6 +54,7 @@ def test_one_host_under_two_names_is_used_once(lab):
     lab.list_hosts("node1", "node2 slots=2", "198.18.0.12", "node3", "^198.18.0.13")
     result = lab.run("allreduce", *SMALL)
     result.assert_passed(rows=1)
+    assert result.problems == {("duplicate-host", "node3")}
     assert (result.planned("hostname"), result.planned("ranks")) == (["node1", "node2"], [1, 2])
 
 
@@ -122,3 +124,32 @@ def test_a_host_without_the_sites_mpirun_is_left_out(lab, tmp_path):
 
 def test_a_host_list_on_the_command_line(lab):
     assert gpucheck("probe", "--hosts", "node[2-3]:2,node1", "--json").planned("ranks") == [2, 2, 1]
+
+
+def test_leaving_out_loopback_leaves_out_only_this_host(lab):
+    lab.list_hosts("127.0.0.1 slots=0", *lab.hosts)
+    assert lab.run("probe").planned("hostname") == ["node2", "node3"]
+
+
+def test_one_cpu_host_does_not_stand_in_for_a_cluster_that_was_not_read(lab):
+    lab.list_hosts("node1", "stranger@node2", "stranger@node3")
+    result = lab.run("allreduce", *SMALL)
+    assert (result.exit_code, result.report["job"]) == (1, None)
+    lab.run("allreduce", *SMALL, "--backend", "mpi").assert_passed(rows=1)
+
+
+@pytest.mark.parametrize("mpi", [[], ["--mpirun", SITE_MPIRUN]], ids=["5", "4"])
+def test_another_mpis_settings_and_libraries_do_no_harm(lab, mpi):
+    (lab.folder / "home/.openmpi").mkdir()
+    (lab.folder / "home/.openmpi/mca-params.conf").write_text(
+        "btl_tcp_if_exclude = lo,docker0\noob_tcp_if_exclude = lo,docker0\n"
+    )
+    (system,) = Path("/usr/lib").glob("*-gnu/libpmix.so.2")
+    env = {"LD_LIBRARY_PATH": f"{lab.folder / 'lib'}:{system.parent}"}
+    lab.run("allreduce", *SMALL, *mpi, env=env).assert_passed(rows=1)
+
+
+def test_no_fix_makes_a_venv_in_a_system_folder(lab):
+    result = lab.run("probe", "--python", "/usr/bin/python3.0")
+    assert "-m venv" not in result.stdout
+    assert {problem[0] for problem in result.problems} == {"gpucheck-missing"}

@@ -125,7 +125,7 @@ def test_a_firewall_that_lets_only_ssh_through(lab):
 def test_two_hosts_that_cannot_talk_do_not_pass_as_one(lab):
     lab.drop_incoming("node2", "tcp dport != 22 tcp flags syn / syn,ack")
     result = lab.run("allreduce", *SMALL)
-    assert (result.exit_code, result.problems) == (1, {("port-blocked", "node2")})
+    assert (result.exit_code, result.problems) == (1, {("port-blocked", "node2", "node1")})
 
 
 @pytest.mark.lab("plain", hosts=12)

@@ -139,3 +139,19 @@ def test_the_choice(listed_trials, other_trials, broken, winner):
 def test_the_users_choice_follows_nccls_grammar(source, value, selected):
     one = host(nics={"lo": "127.0.0.1/8", "eth10": "198.51.100.1/24", "eth1": "192.0.2.1/24"})
     assert [nic.name for nic in chosen_nics(InterfaceChoice(source, value), one)] == selected
+
+
+def test_an_overlay_that_the_hostfile_uses_is_a_candidate():
+    hosts = [
+        host(
+            name, nics={"lan": f"192.0.2.{i}/24", "vpn": f"198.19.0.{i}/32"}, listed=f"198.19.0.{i}"
+        )
+        for i, name in enumerate(names(2), 1)
+    ]
+    assert candidates(hosts) == [["lan", "lan"], ["vpn", "vpn"]]
+
+
+def test_a_list_that_mixes_two_networks_makes_no_third():
+    hosts = two_network_hosts(2)
+    hosts[1].listed_address = "198.51.100.2"
+    assert candidates(hosts) == [["eth0", "eth0"], ["fast", "fast"]]

@@ -53,8 +53,8 @@ def test_exit_0_is_no_pass_while_a_rank_owes_its_result():
 
 
 def test_a_timeout_names_only_those_that_the_rest_wait_for():
-    steps = [FromRank(rank, Step("one")) for rank in range(3)]
-    watchdog = watched(*steps, FromRank(0, Step("two")), FromRank(2, Step("two")))
+    steps = [FromRank(rank, Step(1, "one")) for rank in range(3)]
+    watchdog = watched(*steps, FromRank(0, Step(2, "two")), FromRank(2, Step(2, "two")))
     assert watchdog.verdict(now=159) is None
     fault = watchdog.verdict(now=161)
     assert (fault.kind, fault.hosts, fault.stage) == ("timeout", ["b"], "one")
@@ -62,7 +62,7 @@ def test_a_timeout_names_only_those_that_the_rest_wait_for():
 
 def test_a_long_step_keeps_its_time_when_an_earlier_one_is_reported_late():
     watchdog = watched(
-        FromRank(0, Step("one")), FromRank(0, Step("two", 100)), FromRank(1, Step("one"))
+        FromRank(0, Step(1, "one")), FromRank(0, Step(2, "two", 100)), FromRank(1, Step(1, "one"))
     )
     assert watchdog.verdict(now=500) is None
     assert watchdog.verdict(now=600).kind == "timeout"
