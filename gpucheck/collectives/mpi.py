@@ -80,7 +80,8 @@ class MpiCommunicator:
     max_count = 2**31 - 1
     memory_per_byte = 4
 
-    def __init__(self, world: MPI.Intracomm) -> None:
+    def __init__(self, world: MPI.Intracomm, *, over_tcp: bool) -> None:
+        self._over_tcp = over_tcp
         self._world = world.Dup()
         self._world.Set_errhandler(MPI.ERRORS_ARE_FATAL)
         self.rank, self.size = world.rank, world.size
@@ -96,7 +97,9 @@ class MpiCommunicator:
         raise ValueError("CUDA graphs need the NCCL back end")
 
     def wait(self) -> None:
-        """MPI's collectives block, so nothing is ever outstanding."""
+        """MPI's collectives block, but a send returns while its data is in a socket's buffer."""
+        if self._over_tcp:
+            self._world.Barrier()
 
 
 def gather_numbers(world: MPI.Intracomm, own: Sequence[float]) -> NDArray[np.float64]:

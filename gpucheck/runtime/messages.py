@@ -31,6 +31,10 @@ class Job(Message):
     cases: list[Case]
     wheel_library: str | None  # the embedded libmpi; None with --mpirun
 
+    @property
+    def spans_hosts(self) -> bool:
+        return len(self.gpus) < self.world_size
+
 
 # Rank to launcher, by way of its agent
 

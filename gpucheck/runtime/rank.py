@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from gpucheck.collectives.mpi_tuning import tcp_settings
+from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.runtime import messages
 from gpucheck.runtime.errors import describe
 
@@ -45,9 +47,12 @@ class Rank:
         sweep = self._job.sweep
         group = world.Split(sweep.group_of(self._number), self._number) if sweep.split else world
         if self._job.backend == "mpi":
+            from mpi4py import MPI
+
             from gpucheck.collectives.mpi import MpiCommunicator
 
-            self._benchmark(MpiCommunicator(group), world)  # type: ignore[arg-type]
+            comm = MpiCommunicator(MPI.Intracomm(group), over_tcp=self._job.spans_hosts)
+            self._benchmark(comm, world)
             return
 
         self._begin("CUDA start-up")
@@ -72,6 +77,9 @@ class Rank:
         os.environ["OMPI_MCA_btl_vader_backing_directory"] = scratch
         # NumPy's BLAS would start a thread per core in every rank.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        if self._job.backend == "mpi" and self._job.spans_hosts:
+            rooted = COLLECTIVES[self._job.sweep.collective].rooted
+            os.environ.update(tcp_settings(scratch, rooted=rooted) | os.environ)
         import mpi4py
 
         mpi4py.rc.threads = False  # mpi4py's default makes Open MPI lock on every call

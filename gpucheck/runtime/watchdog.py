@@ -9,7 +9,7 @@ _STARTING = "mpirun start-up"
 _SLOWDOWN_ALLOWED = 4  # times the pace of the latest operation
 # After the first sign of a fault, how long the rest of the evidence is waited for.
 _GRACE_S = 0.5
-_MPIRUN_ACCOUNT_S = 4.0  # Open MPI 4 takes three seconds to say which rank died
+_MPIRUN_ACCOUNT_S = 8.0  # Open MPI 4 takes three seconds or more to say which rank died
 
 
 class Watchdog:
