@@ -43,13 +43,13 @@ def peak_rank_bytes(collective: str, largest_bytes: int) -> int:
     peak_kib = 0
     with start(collective, "-b", "8", "-e", str(largest_bytes), "-n", "2") as process:
         while process.poll() is None:
-            with contextlib.suppress(psutil.Error, OSError, IndexError):
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    if child.cmdline()[1:] == ["-P", "-m", "gpucheck.runtime.rank"]:
-                        status = Path(f"/proc/{child.pid}/status").read_text()
+            for pid in psutil.pids():
+                with contextlib.suppress(psutil.Error, OSError, IndexError):
+                    if psutil.Process(pid).cmdline()[1:] == ["-P", "-m", "gpucheck.runtime.rank"]:
+                        status = Path(f"/proc/{pid}/status").read_text()
                         peak_kib = max(peak_kib, int(status.split("VmHWM:")[1].split()[0]))
             time.sleep(0.02)
-    if process.returncode:
+    if process.returncode or not peak_kib:
         sys.exit(f"{collective} failed")
     return peak_kib * 1024
 
@@ -66,7 +66,5 @@ if __name__ == "__main__":
     ]:
         peak_bytes = peak_rank_bytes(name, size_bytes)
         share = peak_bytes / (3.5 * size_bytes + ALLOWANCE_BYTES)
-        print(
-            f"{name} to {size_bytes // MIB} MiB: {peak_bytes / MIB:.0f} MiB a rank, {share:.2f} x the limit",
-            flush=True,
-        )
+        peak = f"{peak_bytes / MIB:.0f} MiB a rank, {share:.2f} x the limit"
+        print(f"{name} to {size_bytes // MIB} MiB: {peak}", flush=True)

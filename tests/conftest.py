@@ -9,18 +9,20 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 from tests.doubles.build import build_doubles
 from tests.lab.cluster import Lab
 from tests.running import REPOSITORY
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
-)
-settings.load_profile("seeded")
-
 INSIDE_LAB = "LAB_HOSTS" in os.environ
+if not INSIDE_LAB:  # every lab test would pay for the import
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+    )
+    settings.load_profile("seeded")
+
 _LAB_SCRIPT = REPOSITORY / "tests" / "lab" / "lab.sh"
 _LAB_ENV = {"LAB_CACHE": str(REPOSITORY / ".cache" / "sshd"), "LAB_TIMEOUT": "200"}
 _scratch = None if INSIDE_LAB else tempfile.TemporaryDirectory(prefix="gpucheck-tests-")
@@ -46,8 +48,8 @@ def pytest_pyfunc_call(pyfuncitem):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no lab on this machine: {reason}")
     folder = Path(tempfile.mkdtemp(dir=_scratch.name))
     shutil.copytree(_doubles(), folder / "lib")
-    inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:xdist"]
-    inner += ["-p", "no:hypothesispytest", "--basetemp", folder / "tmp", pyfuncitem.nodeid]
+    inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "timeout"]
+    inner += ["--disable-plugin-autoload", "--basetemp", folder / "tmp", pyfuncitem.nodeid]
     done = _in_lab(folder, marker.args[0], inner, LAB_N=str(marker.kwargs.get("hosts", 4)))
     if done.returncode or "1 passed" not in done.stdout:
         pytest.fail(done.stdout, pytrace=False)

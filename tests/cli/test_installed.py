@@ -56,4 +56,7 @@ def test_the_main_job_runs(tmp_path, kind):
     result = installed("allreduce", "-b", "8", "-e", "64K")
     result.assert_passed(rows=14)
     assert result.report["launch"][0] == str(venv / "bin/mpirun")
-    assert origin in installed("probe", "--python", "/no/python").finding("gpucheck-missing")["fix"]
+    assert (
+        origin
+        in installed("probe", "--python", "/no/venv/bin/python").finding("gpucheck-missing")["fix"]
+    )

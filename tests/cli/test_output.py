@@ -1,3 +1,4 @@
+import json
 import re
 
 import msgspec
@@ -6,6 +7,7 @@ import pytest
 from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding
 from gpucheck.model.report import Report
+from gpucheck.render.document import to_json
 from gpucheck.render.terminal import Terminal
 from tests.builders import gpu, host
 from tests.running import REPOSITORY
@@ -49,4 +51,4 @@ def test_stored_reports_open_whole(path):
             assert stored == reopened
 
     report = msgspec.json.decode(path.read_bytes(), type=Report)
-    assert_holds(msgspec.json.decode(path.read_bytes()), msgspec.to_builtins(report))
+    assert_holds(msgspec.json.decode(path.read_bytes()), json.loads(to_json(report)))

@@ -11,11 +11,12 @@ from gpucheck.api.preparation import Preparation
 from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.model.options import Options
 from gpucheck.model.report import Report
-from gpucheck.model.sweep import Sweep
+from gpucheck.model.sweep import Loop, Sweep
+from gpucheck.planner.cases import plan_cases
 from gpucheck.probes.pci import read_pci_gpus
 from gpucheck.runtime.cluster import Cluster
 from gpucheck.runtime.launch import Launch
-from gpucheck.runtime.messages import Measured
+from gpucheck.runtime.messages import Measured, Transport
 from tests.running import gpucheck
 
 pytestmark = [
@@ -36,9 +37,12 @@ def test_each_gpu_passes_its_trial():
     assert host["trials"]
 
 
-@pytest.mark.parametrize("collective", COLLECTIVES)
-def test_a_sweep_over_nccl(collective):
-    result = gpucheck(collective, "-b", 8, "-e", "128M", "--json")
+@pytest.mark.parametrize(
+    "flags", [[], ["-G", 2], ["-m", 4, "-z", 1]], ids=["plain", "graph", "fused"]
+)
+@pytest.mark.parametrize("collective", ["allreduce", "scatter"])
+def test_a_sweep_over_nccl(collective, flags):
+    result = gpucheck(collective, "-b", 8, "-e", "128M", *flags, "--json")
     result.assert_passed(rows=25)
     assert result.report["plan"]["backend"] == "nccl"
 
@@ -58,9 +62,15 @@ def test_two_ranks_on_one_gpu(tmp_path, collective):
         (host,) = report.plan.hosts
         plan = replace(report.plan, ranks=2, hosts=[replace(host, ranks=2, gpus=host.gpus * 2)])
         launch = Launch(cluster, plan, options, events.append)
+        sizes = {"min_bytes": 64, "max_bytes": 2**22, "step_factor": 256}
         sweep = Sweep(
-            collective=collective, min_bytes=64, max_bytes=2**22, step_factor=16, iterations=2
+            collective=collective, loop=Loop(1), dtype="all", op="all", root="all", **sizes
         )
-        assert launch.run(sweep), launch.fault
+        row = COLLECTIVES[collective]
+        cases = plan_cases(
+            sweep, plan, report.hosts, options, reduces=row.reduces, rooted=row.rooted
+        )
+        assert launch.run(sweep, cases), launch.fault
     rows = [event.row for event in events if isinstance(event, Measured)]
-    assert [(row.out_of_place.wrong, row.in_place.wrong) for row in rows] == [(0, 0)] * 5
+    assert [(row.out_of_place.wrong, row.wrong) for row in rows] == [(0, 0)] * 3 * len(cases)
+    assert Transport("sockets") in events

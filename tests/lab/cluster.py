@@ -42,7 +42,7 @@ class Lab:
     def list_by_data_address(self):
         self.list_hosts(*(f"198.18.3.{11 + i}" for i in range(len(self.hosts))))
 
-    def give_gpus(self, host, faults, *, nccl=23207, init_status=0, name="NVIDIA TITAN Xp"):
+    def give_gpus(self, host, faults, *, nccl=23207, init_status=0, capability=86):
         """A card for each word of `faults` (see nvml.c); gives the UUIDs of those marked ok."""
         lines, healthy = [f"{init_status} 13000"], []
         for bus, fault in zip(_BUSES, faults.split(), strict=False):
@@ -51,11 +51,23 @@ class Lab:
             healthy += [identity] * (fault == "ok")
             self._add_pci_device(host, f"0000:{bus:02x}:00.0", "0x10de", "0x030000", "nvidia")
             if fault != "absent":
-                lines.append(f"{identity} 00000000:{bus:02X}:00.0 86 {fault} {name}")
+                lines.append(
+                    f"{identity} 00000000:{bus:02X}:00.0 {capability} {fault} NVIDIA TITAN Xp"
+                )
         (self.folder / "lib" / f"{host}.gpus").write_text("\n".join(lines) + "\n")
         (self.folder / "lib" / f"{host}.nccl").write_text(str(nccl))
         self.flags = ["--env", f"PYTHONPATH={SITE}"]
         return healthy
+
+    def give_rdma_port(self, host, state, rate):
+        """sysfs takes no new folder, so /sys/class is replaced by one that keeps the NICs."""
+        port = "/sys/class/infiniband/mlx5_0/ports/1"
+        self.admin(
+            host,
+            "cp -a /sys/class/net /run/tmp/; mount -t tmpfs class /sys/class; "
+            f"mv /run/tmp/net /sys/class/; mkdir -p {port}; "
+            f"echo '{state}' >{port}/state; echo '{rate}' >{port}/rate",
+        )
 
     def python_that_differs_on(self, host, shell):
         """A --python that first runs `shell` on one host."""

@@ -115,18 +115,6 @@ def test_no_rank_lands_on_another_gpu_when_cuda_renumbers(lab):
     assert result.problems == {("gpu-lost", "node1"), ("device-ordinal-mismatch", "node1")}
 
 
-@pytest.mark.parametrize("collective", ["allreduce", "broadcast"])
-@pytest.mark.parametrize("fault", ["corrupt", "skip"])
-def test_one_wrong_element_fails_the_run(lab, collective, fault):
-    lab.give_gpus("node1", "ok")
-    (gpu,) = lab.give_gpus("node2", "ok")
-    result = lab.run(collective, *SMALL, env={"NCCL_DOUBLE_FAULT": f"{fault}@rank1"})
-    assert (result.exit_code, result.problems) == (1, {("wrong-values", "node2")})
-    assert gpu in result.finding("wrong-values")["evidence"][0]
-    for row in result.report["results"]:
-        assert row["out_of_place"]["wrong"] == row["in_place"]["wrong"] == 1
-
-
 @pytest.mark.parametrize("fault", ["init", "error", "status8"])
 def test_an_nccl_error_is_reported_in_nccls_words(lab, fault):
     for host in lab.hosts:

@@ -135,3 +135,12 @@ def test_a_large_cluster_needs_few_tests_and_blames_only_the_bad_hosts(lab):
     result = lab.run("probe")
     assert result.problems == {("port-blocked", host) for host in ("node4", "node6", "node11")}
     assert len(result.report["networks"][0]["tests"]) <= 5 * 12
+
+
+@pytest.mark.lab("slow", hosts=3)
+@both_mpis
+@pytest.mark.parametrize("collective", ["allreduce", "broadcast"])
+def test_buffering_cannot_make_a_link_look_faster_than_it_is(lab, collective, mpi):
+    result = lab.run(collective, "-b", "2M", "-e", "2M", "-n", 3, "--interface", "data0", *mpi)
+    result.assert_passed(rows=1)
+    assert result.report["performance"]["peak_busbw_gb_s"] < 1.1 * 100e6 / 8 / 1e9

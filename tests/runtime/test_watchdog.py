@@ -42,14 +42,14 @@ def watched(*events):
     ],
 )
 def test_the_culprit_is_blamed_though_a_victim_spoke_first(events, kind, blamed):
-    fault = watched(*events).verdict(now=105)
+    fault = watched(*events).verdict(now=110)
     assert (fault.kind, fault.hosts) == (kind, [blamed])
 
 
 def test_exit_0_is_no_pass_while_a_rank_owes_its_result():
     watchdog = watched(FromRank(0, Finished()), FromRank(1, Finished()), Exited(0))
     assert not watchdog.finished
-    assert watchdog.verdict(now=105).kind == "daemon-died"
+    assert watchdog.verdict(now=110).kind == "daemon-died"
 
 
 def test_a_timeout_names_only_those_that_the_rest_wait_for():

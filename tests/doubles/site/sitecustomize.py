@@ -45,14 +45,24 @@ def put_cupy_on_host():
     def nothing():
         pass
 
+    class Stream:
+        """The NCCL double runs each call at once, even under capture, so a replay adds nothing."""
+
+        ptr = 0
+        use = synchronize = begin_capture = staticmethod(nothing)
+
+        def __init__(self, non_blocking):
+            pass
+
+        def end_capture(self):
+            return SimpleNamespace(launch=lambda stream: None)
+
     # patch() refuses a name that the real CuPy lacks.
     for target, double in {
         "asarray": lambda values: np.array(values).view(Array),
         "RawModule": lambda code: SimpleNamespace(get_function=get_function),
         "cuda.Device": lambda ordinal: SimpleNamespace(use=nothing),
-        "cuda.Stream": lambda non_blocking: SimpleNamespace(
-            ptr=0, use=nothing, synchronize=nothing
-        ),
+        "cuda.Stream": Stream,
         "cuda.Memory": Memory,
         "cuda.runtime.getDeviceCount": device_count,
         "cuda.runtime.memGetInfo": lambda: (1 << 30, 1 << 30),
