@@ -8,7 +8,13 @@ from gpucheck.api.preparation import Preparation
 from gpucheck.api.progress import Progress
 from gpucheck.checks.baseline import check_baseline, require_comparable
 from gpucheck.checks.job import check_fault, check_rows
-from gpucheck.checks.performance import assess, check_gates, check_transport
+from gpucheck.checks.performance import (
+    assess,
+    check_gates,
+    check_transport,
+    mpi_transports,
+    require_judgeable,
+)
 from gpucheck.checks.request import check_strict
 from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.model.causes import Cause
@@ -21,6 +27,7 @@ from gpucheck.model.report import EXIT_FAILED, EXIT_PASSED, Report, exit_code_fo
 from gpucheck.model.sweep import Case, Sweep
 from gpucheck.model.units import format_size
 from gpucheck.planner.cases import plan_cases
+from gpucheck.planner.links import Traffic, slowest_link
 from gpucheck.planner.mpirun import launch_command
 from gpucheck.runtime import messages
 from gpucheck.runtime.cluster import Cluster
@@ -74,8 +81,9 @@ class _BenchmarkRun:
 
     def _cases(self, plan: Plan) -> list[Case]:
         sweep, collective = self._sweep, COLLECTIVES[self._sweep.collective]
+        require_judgeable(self._gates, sweep, plan)
         if self._gates.baseline:
-            require_comparable(self._gates.baseline, plan, sweep.collective)
+            require_comparable(self._gates.baseline, plan, sweep)
         hosts, options = self.report.hosts, self._options
         return plan_cases(
             sweep, plan, hosts, options, reduces=collective.reduces, rooted=collective.rooted
@@ -84,15 +92,23 @@ class _BenchmarkRun:
     def _explain(self, fault: JobFault, cluster: Cluster, plan: Plan) -> list[Finding]:
         finding = check_fault(fault, plan, self.report.hosts)
         # A hang or an error shows first on whoever was waiting, not where a link went down.
-        if fault.kind in ("timeout", "rank-failed") and (
-            cut := retest_planned_network(cluster, plan)
-        ):
-            return [replace(one, summary=f"{one.summary}, since: {fault.stage}") for one in cut]
-        return [finding]
+        may_be_a_link = fault.kind in ("timeout", "rank-failed")
+        cut_off = retest_planned_network(cluster, plan) if may_be_a_link else []
+        dated = [replace(one, summary=f"{one.summary}, since: {fault.stage}") for one in cut_off]
+        return dated or [finding]
 
     def _judge(self, plan: Plan) -> list[Finding]:
         rows, hosts, gates = self.report.results, self.report.hosts, self._gates
-        performance = assess(rows, self._sweep, plan, hosts, self._transports)
+        collective = COLLECTIVES[self._sweep.collective]
+        traffic = Traffic(
+            self._transports if plan.backend == "nccl" else mpi_transports(plan),
+            self._options.env.get("NCCL_IB_HCA", ""),
+            collective.network_load,
+            collective.uses_every_nic,
+        )
+        performance = assess(
+            rows, slowest_link(plan, self._sweep, hosts, traffic), traffic.transports
+        )
         self.report.performance = performance
         findings = list(check_transport(performance, plan, hosts, self._options.env))
         findings += check_strict(findings + self.report.findings, self._options)

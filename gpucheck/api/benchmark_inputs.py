@@ -39,10 +39,7 @@ def write_new_file(path: str, text: str) -> Path:
     """As in nccl-tests, a file that is there is kept, and .0, .1 ... is added to the name."""
     names = itertools.chain([path], (f"{path}.{number}" for number in itertools.count()))
     target = next(Path(name) for name in names if not Path(name).is_file())
-    try:
-        target.write_text(text)
-    except OSError as error:
-        raise InputError(f"-J {target}: {error.strerror}") from None
+    target.write_text(text)
     return target
 
 

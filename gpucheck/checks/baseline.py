@@ -11,18 +11,20 @@ from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding
 from gpucheck.model.performance import Baseline
 from gpucheck.model.plan import Backend, Plan
-from gpucheck.model.sweep import Case, Row
+from gpucheck.model.sweep import Case, Row, Sweep
 from gpucheck.model.units import counted, format_size
 
 # A whole run can be this much slower by chance, which no scatter within it would show.
 _LEAST_SLOWDOWN: dict[Backend, float] = {"nccl": 1.1, "mpi": 1.5}
 _NOISE_MULTIPLE = 3
+_MAX_WIDENING = 2  # or enough noise would excuse anything
 _SIZES_IN_A_ROW = 3
 
 _Times = defaultdict[tuple[Case, int], list[tuple[float, float]]]  # both placements, each cycle
 
 
-def require_comparable(baseline: Baseline, plan: Plan, collective: str) -> None:
+def require_comparable(baseline: Baseline, plan: Plan, sweep: Sweep) -> None:
+    collective = sweep.collective
     if baseline.plan is None or not any(row.collective == collective for row in baseline.results):
         raise InputError(f"--baseline: that report has no {collective} results")
     if (baseline.plan.backend, baseline.plan.ranks) != (plan.backend, plan.ranks):
@@ -30,6 +32,11 @@ def require_comparable(baseline: Baseline, plan: Plan, collective: str) -> None:
             f"--baseline: it has {counted(baseline.plan.ranks, 'rank')} over "
             f"{baseline.plan.backend}, and this plan has {plan.ranks} over {plan.backend}"
         )
+    if baseline.job != "pass":
+        raise InputError("--baseline: that run did not pass, so it is no standard")
+    theirs = _method(baseline.sweep or sweep)
+    if differing := [flag for flag, value in _method(sweep).items() if theirs[flag] != value]:
+        raise InputError(f"--baseline: it was measured with another {', '.join(differing)}")
 
 
 def check_baseline(rows: list[Row], baseline: Baseline, backend: Backend) -> Iterator[Finding]:
@@ -52,26 +59,48 @@ def check_baseline(rows: list[Row], baseline: Baseline, backend: Backend) -> Ite
     }
     # The two placements should change alike; how far they disagree is the noise.
     noise = median(abs(math.log(first / second)) for first, second in slowdowns.values())
-    threshold = _LEAST_SLOWDOWN[backend] * math.exp(_NOISE_MULTIPLE * noise / math.sqrt(2))
+    widening = math.exp(min(_NOISE_MULTIPLE * noise / math.sqrt(2), 100))
+    noise_factor = _LEAST_SLOWDOWN[backend] * widening
+    passing_factor = _LEAST_SLOWDOWN[backend] * min(widening, _MAX_WIDENING)
 
+    if evidence := _slower_than(noise_factor, slowdowns):
+        summary = f"this run is slower than the baseline; noise allows {noise_factor:.2f} times"
+        fix = "Compare the two reports' hosts, versions and transports"
+        yield Finding(Cause.REGRESSION, "fail", [], summary, evidence, fix)
+    elif evidence := _slower_than(passing_factor, slowdowns):
+        summary = "this run is slower than the baseline, but the two are too noisy to judge"
+        fix = "Measure both again on idle hosts, with a larger -n"
+        yield Finding(Cause.REGRESSION, "unknown", [], summary, evidence, fix)
+    else:
+        summary = f"no regression beyond {passing_factor:.2f} times the baseline's time"
+        yield Finding(Cause.REGRESSION, "pass", [], summary)
+    if missing := len(now) - len(shared):
+        summary = f"{counted(missing, 'row')} of {len(now)} had no baseline"
+        yield Finding(Cause.REGRESSION, "warn", [], summary, fix="Give the baseline's flags")
+
+
+def _slower_than(factor: float, slowdowns: dict[tuple[Case, int], list[float]]) -> list[str]:
     evidence = []
-    for case, keys in groupby(shared, key=lambda key: key[0]):
+    for case, keys in groupby(slowdowns, key=lambda key: key[0]):
         by_size = {size: min(slowdowns[case, size]) for _, size in keys}
-        for is_slow, run in groupby(by_size, key=lambda size: by_size[size] > threshold):
+        for is_slow, run in groupby(by_size, key=lambda size: by_size[size] > factor):
             sizes = list(run)
             # The largest size stands alone, since it is the steadiest and shows the bandwidth.
             if is_slow and (len(sizes) >= _SIZES_IN_A_ROW or sizes[-1] == max(by_size)):
                 span = " to ".join(dict.fromkeys(map(format_size, (sizes[0], sizes[-1]))))
-                factor = median(by_size[size] for size in sizes)
-                evidence.append(f"{case.dtype}, {span}: {factor:.2f} times the baseline's time")
-    allowed = f"noise allows {threshold:.2f} times its time"
-    if evidence:
-        fix = "Compare the two reports' hosts, versions and transports"
-        summary = f"this run is slower than the baseline; {allowed}"
-        yield Finding(Cause.REGRESSION, "fail", [], summary, evidence[:8], fix)
-    else:
-        summary = f"no regression from the baseline in {counted(len(shared), 'row')}; {allowed}"
-        yield Finding(Cause.REGRESSION, "pass", [], summary)
+                usual = median(by_size[size] for size in sizes)
+                evidence.append(f"{case.dtype}, {span}: {usual:.2f} times the baseline's time")
+    return evidence[:8]
+
+
+def _method(sweep: Sweep) -> dict[str, object]:
+    return {
+        "-m": sweep.loop.fused,
+        "-z": sweep.loop.blocking,
+        "-G": bool(sweep.loop.graph_launches),
+        "-a": sweep.average,
+        "NCCL_TESTS_SPLIT": sweep.split,
+    }
 
 
 def _times(rows: list[Row]) -> _Times:

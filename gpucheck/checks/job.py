@@ -66,7 +66,7 @@ def check_fault(fault: JobFault, plan: Plan, hosts: list[Host]) -> Finding:
             cause, fix = _recognise(fault.detail) or unknown
         case "timeout":
             cause, what = Cause.JOB_TIMEOUT, "these hosts still owed a result when time ran out"
-            fix = "Run again on fewer hosts to narrow it down; if it was only slow, raise --timeout"
+            fix = "Run again on fewer hosts to narrow it down; if only slow, raise --timeout or -T"
     evidence = [*filter(None, [fault.detail]), *fault.output]
     return Finding(cause, "fail", fault.hosts, f"{what} during: {fault.stage}", evidence, fix)
 

@@ -1,31 +1,42 @@
 """Is this number good? The peak against the links, the transport, and the user's gates."""
 
+from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
 from gpucheck.checks.commands import on_host
 from gpucheck.model.causes import Cause
+from gpucheck.model.errors import InputError
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
-from gpucheck.model.performance import Gates, Performance
+from gpucheck.model.performance import Gates, Link, Performance
 from gpucheck.model.plan import Plan
 from gpucheck.model.sweep import Row, Sweep
 from gpucheck.model.units import MIB, format_size
-from gpucheck.planner.links import slowest_link
 
 _STILL_RISING = 1.1  # gain over half the size
 _LATENCY_BOUND_US = 1000.0  # an operation quicker than this is still largely its latency
 _MIN_BW_ALLOWANCE = 0.9  # as in nccl-tests
 
 
-def assess(
-    rows: list[Row], sweep: Sweep, plan: Plan, hosts: list[Host], transports: set[str]
-) -> Performance:
-    if plan.backend == "mpi":  # the launch allows MPI no others
-        transports = {"shared memory" for host in plan.hosts if host.ranks > 1}
-        transports |= {"sockets"} if len(plan.hosts) > 1 else set()
-    has_rdma = any(port.active for h in hosts if h.facts for port in h.facts.rdma_ports)
-    over_rdma = "sockets" not in transports and (bool(transports) or has_rdma)
+def require_judgeable(gates: Gates, sweep: Sweep, plan: Plan) -> None:
+    if gates != Gates() and not sweep.cycles:
+        raise InputError("a bandwidth gate is judged at the end, which -N 0 never reaches")
+    group_sizes = set(Counter(map(sweep.group_of, range(plan.ranks))).values())
+    if gates.min_busbw_gb_s is not None and len(group_sizes) > 1:
+        raise InputError(
+            "--min-busbw needs NCCL_TESTS_SPLIT to give groups of one size, "
+            "or a small group's time would flatter the rest"
+        )
+
+
+def mpi_transports(plan: Plan) -> set[str]:
+    """The launch allows MPI no others."""
+    within = {"shared memory" for host in plan.hosts if host.ranks > 1}
+    return within | ({"sockets"} if len(plan.hosts) > 1 else set())
+
+
+def assess(rows: list[Row], slowest_link: Link | None, transports: set[str]) -> Performance:
     peak = max(rows, key=lambda row: row.busbw_gb_s)
     average_gb_s = fmean(measured.busbw_gb_s for row in rows for measured in row.placements)
     return Performance(
@@ -33,7 +44,7 @@ def assess(
         peak_size_bytes=peak.size_bytes,
         average_busbw_gb_s=average_gb_s,
         reached_peak=_has_levelled_off([row for row in rows if row.case == peak.case]),
-        slowest_link=slowest_link(plan, sweep, hosts, over_rdma=over_rdma),
+        slowest_link=slowest_link,
         transports=sorted(transports),
     )
 
@@ -74,7 +85,13 @@ def check_transport(
     members = [host for host in hosts if host.name in planned]
     ports = {h.name: [port.name for port in h.known.rdma_ports if port.active] for h in members}
     # One host without RDMA forces sockets on all.
-    if plan.backend != "nccl" or "sockets" not in performance.transports or not all(ports.values()):
+    if plan.backend != "nccl" or not all(ports.values()):
+        return
+    if len(ports) > 1 and performance.slowest_link and not performance.transports:
+        summary = "NCCL's log does not show whether it used the RDMA ports"
+        fix = "unset NCCL_DEBUG_FILE, or export NCCL_DEBUG=INFO"
+        yield Finding(Cause.RDMA_UNAVAILABLE, "warn", list(ports), summary, fix=fix)
+    if "sockets" not in performance.transports:
         return
     settings = [name for name in ("NCCL_IB_DISABLE", "NCCL_NET", "NCCL_IB_HCA") if name in env]
     yield Finding(

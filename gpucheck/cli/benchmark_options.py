@@ -96,7 +96,7 @@ class _Whole(click.ParamType):  # type: ignore[type-arg]
         self._range = click.IntRange(lowest, highest)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return self._range.convert(value, param, ctx)
+        return self._range.convert(click.INT.convert(value, param, ctx), param, ctx)
 
 
 _OPTIONS = (

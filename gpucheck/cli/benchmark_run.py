@@ -7,9 +7,11 @@ from typing import Any
 from gpucheck.api import benchmark_inputs
 from gpucheck.api.benchmark import benchmark
 from gpucheck.cli.running import run
+from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
+from gpucheck.model.findings import Finding
 from gpucheck.model.options import Options
-from gpucheck.model.report import Report
+from gpucheck.model.report import EXIT_BAD_INPUT, Report
 from gpucheck.model.split import parse_split
 from gpucheck.model.sweep import Blocking, Loop, Sweep, make_sweep
 from gpucheck.render.nccl_tests_json import to_nccl_tests_json
@@ -38,7 +40,12 @@ def run_benchmark(collective: str, flags: dict[str, Any]) -> int:
         report = benchmark(sweep, gates, options, terminal)
         if json_path is not None and not options.dry_run:
             text = to_nccl_tests_json(report, ["gpucheck", *sys.argv[1:]], start, datetime.now())
-            terminal.note(f"wrote {benchmark_inputs.write_new_file(json_path, text)}")
+            try:
+                terminal.note(f"wrote {benchmark_inputs.write_new_file(json_path, text)}")
+            except OSError as error:  # the results are still shown
+                summary = f"-J {json_path}: {error.strerror}"
+                report.findings.append(Finding(Cause.BAD_INPUT, "fail", [], summary))
+                report.conclude(report.exit_code or EXIT_BAD_INPUT)
         return report
 
     return run(command, flags, as_nccl_tests=as_nccl_tests)

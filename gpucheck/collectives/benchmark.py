@@ -30,7 +30,7 @@ _OVER_RANKS = (lambda seconds: seconds[0], np.mean, np.min, np.max)  # by the va
 
 def largest_size_bytes(comm: Communicator, cases: list[Case], ranks_sharing_memory: int) -> int:
     narrowest_bytes = min(DATA_TYPES[case.dtype].width_bytes for case in cases)
-    fitting_bytes = comm.device.free_bytes() // ranks_sharing_memory // comm.memory_per_byte
+    fitting_bytes = comm.fitting_bytes(comm.device.free_bytes() // ranks_sharing_memory)
     return min(fitting_bytes, comm.max_count * narrowest_bytes)
 
 
@@ -98,7 +98,7 @@ class Benchmark:
     def _measure(self, case: Case, size_bytes: int, *, in_place: bool) -> Measurement:
         sweep, comm = self._sweep, self._comm
         untimed = 1 if in_place else 1 + sweep.warmup_iterations
-        self._expect(size_bytes, untimed + sweep.loop.operations + sweep.check_rounds)
+        self._expect(size_bytes, untimed + sweep.loop.operations + 1)
         most = min(sweep.loop.iterations * sweep.loop.fused, _MAX_OFFSETS)
         calls = self._calls(case, size_bytes, in_place=in_place, most=most)
         self._time_s(calls[:1], Loop(untimed))
@@ -107,10 +107,12 @@ class Benchmark:
 
         rounds = sweep.check_rounds if validation.is_checkable(comm, calls[0]) else 0
         as_graph = sweep.loop.graph_launches > 0
-        own_wrong = sum(
-            validation.count_wrong(comm, calls[0], next(self._seeds), as_graph=as_graph)
-            for _ in range(rounds)
-        )
+        own_wrong = 0
+        for done in range(rounds):
+            if done:
+                self._expect(size_bytes, operations=1)
+            found = validation.count_wrong(comm, calls[0], next(self._seeds), as_graph=as_graph)
+            own_wrong = own_wrong or found
         seconds, wrong = gather_numbers(self._world, [own_s, own_wrong]).T
         self._pace = size_bytes, float(seconds.max())
         time_s = float(_OVER_RANKS[sweep.average](seconds))

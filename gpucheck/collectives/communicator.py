@@ -13,10 +13,12 @@ class Communicator(Protocol):
     size: int
     exchanges_in_place: bool  # whether all-to-all and send/receive in place have a defined result
     max_count: int
-    memory_per_byte: int  # of the largest size: two buffers, and room for the library
 
     @property
     def device(self) -> Device: ...
+
+    def fitting_bytes(self, free_bytes: int) -> int:
+        """The largest size that leaves room for two buffers and the library's own."""
 
     def bind(self, call: Call) -> Launch:
         """Do all the argument handling now, so that none is left for the timed loop."""

@@ -78,7 +78,6 @@ class MpiCall:
 class MpiCommunicator:
     exchanges_in_place = True
     max_count = 2**31 - 1
-    memory_per_byte = 4
 
     def __init__(self, world: MPI.Intracomm, *, over_tcp: bool) -> None:
         self._over_tcp = over_tcp
@@ -86,6 +85,9 @@ class MpiCommunicator:
         self._world.Set_errhandler(MPI.ERRORS_ARE_FATAL)
         self.rank, self.size = world.rank, world.size
         self.device = HostDevice()
+
+    def fitting_bytes(self, free_bytes: int) -> int:
+        return free_bytes // 4
 
     def bind(self, call: Call) -> Launch:
         return call.collective.mpi(MpiCall(self._world, call))

@@ -13,8 +13,10 @@ from gpucheck.collectives.communicator import in_turn
 from gpucheck.collectives.table import Launch
 from gpucheck.device.cuda import CudaDevice
 from gpucheck.model.datatypes import OPS
+from gpucheck.model.units import GIB
 
 UNIQUE_ID_BYTES = 128
+_RESERVE_BYTES = 4 * GIB  # NCCL allocates its own buffers on first use, after ours
 
 
 class NcclCall:
@@ -54,12 +56,14 @@ class NcclCall:
 class NcclCommunicator:
     exchanges_in_place = False
     max_count = 2**62
-    memory_per_byte = 3
 
     def __init__(self, device: CudaDevice, size: int, rank: int, unique_id: bytes) -> None:
         self.device = device
         self.rank, self.size = rank, size
         self._raw = nccl.NcclCommunicator(size, unique_id, rank)
+
+    def fitting_bytes(self, free_bytes: int) -> int:
+        return (free_bytes - min(_RESERVE_BYTES, free_bytes // 4)) // 2
 
     def bind(self, call: Call) -> Launch:
         stream = self.device.stream_pointer

@@ -68,8 +68,8 @@ def _design(dtype: DataType, op: str, ranks: int) -> tuple[int, Tile, int]:
     """The number of lanes, the values that they draw from, and the other ranks' constant."""
     limit = min(dtype.largest_exact, 2**24)
     if op == "avg" and dtype.mantissa_bits is not None:
-        # Powers of two times 1/ranks are exact, and two terms have only one order.
-        return min(ranks, 2), np.array([1, 2, 4, 8]), 0
+        # Powers of two times 1/ranks are exact, two terms have one order, and 1 + 4 fits fp8.
+        return min(ranks, 2), np.array([1, 2, 4]), 0
     if op == "prod":
         lanes = min(ranks, 8, int(math.log2(limit)))
         largest = min(_LARGEST_VALUE, int(limit ** (1 / lanes)))

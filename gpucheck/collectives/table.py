@@ -29,11 +29,18 @@ class Collective(NamedTuple):
     rooted: bool = False
     sends_chunks: bool = False
     receives_chunks: bool = False
+    # Bytes through the NICs of a host with some of the n ranks, for each byte of bus bandwidth.
+    network_load: Callable[[int, int], float] = lambda here, n: 1
+    uses_every_nic: bool = True  # else all that leaves a host passes through one GPU
     exchanges: bool = False  # in place, a rank would receive over what it has still to send
 
 
 def _all_but_own(ranks: int) -> float:
     return (ranks - 1) / ranks
+
+
+def _from_other_hosts(ranks_here: int, ranks: int) -> float:
+    return (ranks - ranks_here) / (ranks - 1)
 
 
 def _mpi_broadcast(c: "MpiCall") -> Launch:
@@ -136,6 +143,7 @@ _ROWS = (
         mpi=lambda c: c.mpi("Alltoall", c.send_or_in_place, *c.chunk, c.receive, *c.chunk),
         sends_chunks=True,
         receives_chunks=True,
+        network_load=lambda here, n: here * _from_other_hosts(here, n),
         exchanges=True,
     ),
     Collective(
@@ -146,6 +154,7 @@ _ROWS = (
         origins=lambda rank, n, root: [((rank - 1) % n, 0)],
         nccl=lambda c: c.exchange(to=[(c.rank + 1) % c.size], sources=[(c.rank - 1) % c.size]),
         mpi=_mpi_sendrecv,
+        uses_every_nic=False,
         exchanges=True,
     ),
     Collective(
@@ -156,6 +165,8 @@ _ROWS = (
         origins=lambda rank, n, root: [(peer, 0) for peer in range(n)] if rank == root else [],
         nccl=lambda c: c.exchange(to=[c.root], sources=range(c.size) if c.is_root else []),
         mpi=_mpi_gather,
+        network_load=_from_other_hosts,
+        uses_every_nic=False,
         rooted=True,
         receives_chunks=True,
     ),
@@ -167,6 +178,8 @@ _ROWS = (
         origins=lambda rank, n, root: [(root, rank)],
         nccl=lambda c: c.exchange(to=range(c.size) if c.is_root else [], sources=[c.root]),
         mpi=_mpi_scatter,
+        network_load=_from_other_hosts,
+        uses_every_nic=False,
         rooted=True,
         sends_chunks=True,
     ),

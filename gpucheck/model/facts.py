@@ -101,6 +101,7 @@ class HostFacts(Struct, kw_only=True):
     nics: list[Nic]  # in the kernel's order, which is NCCL's
     routes: list[Route]
     ssh_address: str | None
+    home: str = "/"
     rdma_ports: list[RdmaPort] = field(default_factory=list)
 
 

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from gpucheck.model.plan import Backend
-from gpucheck.model.sweep import Row
+from gpucheck.model.sweep import Row, Sweep
 
 
 class BaselinePlan(Struct, frozen=True):
@@ -17,6 +17,8 @@ class Baseline(Struct, frozen=True):
     schema: int
     plan: BaselinePlan | None
     results: list[Row]
+    job: str | None = "pass"
+    sweep: Sweep | None = None
 
 
 class Gates(Struct, kw_only=True, frozen=True):

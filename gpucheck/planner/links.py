@@ -1,18 +1,29 @@
 """The links that a collective crosses, with their nominal speeds in one direction."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from gpucheck.model.facts import Gpu, Host
 from gpucheck.model.performance import Link
 from gpucheck.model.plan import HostPlan, Plan
 from gpucheck.model.sweep import Sweep
+from gpucheck.planner.user_choice import nccl_selects
 
 # After line coding.
 _PCIE_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 
 
-def slowest_link(plan: Plan, sweep: Sweep, hosts: list[Host], *, over_rdma: bool) -> Link | None:
+class Traffic(NamedTuple):
+    """How a run used the network. The collective's row in the table describes the last two."""
+
+    transports: set[str]
+    rdma_setting: str = ""  # NCCL_IB_HCA
+    network_load: Callable[[int, int], float] = lambda here, n: 1
+    uses_every_nic: bool = True
+
+
+def slowest_link(plan: Plan, sweep: Sweep, hosts: list[Host], traffic: Traffic) -> Link | None:
     """For rank 0's communicator. One of unknown speed could be the slowest, so it wins."""
     gpus_by_host: defaultdict[str, list[str | None]] = defaultdict(list)
     for rank, (planned, uuid) in enumerate(plan.placements()):
@@ -25,13 +36,23 @@ def slowest_link(plan: Plan, sweep: Sweep, hosts: list[Host], *, over_rdma: bool
     for planned in plan.hosts:
         host, uuids = by_name[planned.name], gpus_by_host.get(planned.name, [])
         if uuids and crosses_hosts:
-            links.append(_rdma(host) if over_rdma else _sockets(host, planned))
+            link = _network(host, planned, traffic)
+            load = traffic.network_load(len(uuids), sum(map(len, gpus_by_host.values())))
+            links.append(Link(link.name, link.gb_s and link.gb_s / load))
         if plan.backend == "nccl" and uuids:
             gpus = [gpu for gpu in host.known.gpus if gpu.uuid in uuids]
             links += _gpu_links(host, gpus, crosses_hosts)
         elif len(uuids) > 1 and not crosses_hosts:
             links.append(Link(f"shared memory on {host.name}", None))
     return min(links, key=lambda link: link.gb_s or 0, default=None)
+
+
+def _network(host: Host, planned: HostPlan, traffic: Traffic) -> Link:
+    if "sockets" in traffic.transports:
+        return _sockets(host, planned)
+    if "RDMA" in traffic.transports:
+        return _rdma(host, traffic)
+    return Link(f"the link from {host.name} to the other hosts", None)
 
 
 def _sockets(host: Host, planned: HostPlan) -> Link:
@@ -44,8 +65,11 @@ def _sockets(host: Host, planned: HostPlan) -> Link:
     return Link(f"{name} ({gbit_s:g} Gb/s)", gbit_s / 8)
 
 
-def _rdma(host: Host) -> Link:
-    ports = [port for port in host.known.rdma_ports if port.active]
+def _rdma(host: Host, traffic: Traffic) -> Link:
+    setting = traffic.rdma_setting or "^"
+    ports = [p for p in host.known.rdma_ports if p.active and nccl_selects(setting, p.name)]
+    if not traffic.uses_every_nic:
+        ports = sorted(ports, key=lambda port: port.rate_gbit_s)[-1:]
     gbit_s = sum(port.rate_gbit_s for port in ports)
     if not gbit_s:
         return Link(f"the RDMA ports of {host.name}", None)

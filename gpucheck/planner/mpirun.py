@@ -55,7 +55,7 @@ def launch_command(plan: Plan, hosts: list[Host], options: Options) -> list[str]
     for host in plan.hosts:
         own = facts[host.name]
         # NCCL_COMM_ID would override the interface; CuPy cannot use a non-blocking communicator.
-        env = host.env | {"NCCL_COMM_BLOCKING": "1"}
+        env = host.env | {"NCCL_COMM_BLOCKING": "1", "HOME": own.home}
         if plan.backend == "mpi":
             env |= {
                 name: options.env.get(name, value) for name, value in _KEEP_FREED_MEMORY.items()

@@ -14,16 +14,22 @@ def chosen_nics(choice: InterfaceChoice, host: Host) -> list[Nic]:
         inside = [nic for nic in nics if primary(nic).ip in subnet]
         return [preferred_nic(host, inside)] if inside else []
 
-    # NCCL's grammar: an optional ^, an optional =, then names or prefixes.
-    excluding = choice.value.startswith("^")
-    listed = choice.value.removeprefix("^")
-    exact = listed.startswith("=") or choice.source == "--interface"
-    names = tuple(entry.partition(":")[0] for entry in listed.removeprefix("=").split(",") if entry)
-    return [
-        nic
-        for nic in nics
-        if (nic.name in names if exact else nic.name.startswith(names)) != excluding
-    ]
+    exact = choice.source == "--interface"
+    return [nic for nic in nics if nccl_selects(choice.value, nic.name, exact=exact)]
+
+
+def nccl_selects(setting: str, name: str, *, exact: bool = False) -> bool:
+    """NCCL's grammar for NICs and RDMA ports: an optional ^, an optional =, then names[:port]."""
+    listed = setting.removeprefix("^")
+    exact = exact or listed.startswith("=")
+    device, _, port = name.partition(":")
+    is_listed = any(
+        (device == wanted if exact else device.startswith(wanted))
+        and (not port or not ports or port == ports[0])
+        for wanted, *ports in (entry.split(":") for entry in listed.removeprefix("=").split(","))
+        if wanted
+    )
+    return is_listed != setting.startswith("^")
 
 
 def chosen_networks(nics_by_host: dict[str, list[Nic]]) -> list[Network]:

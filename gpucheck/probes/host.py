@@ -29,6 +29,7 @@ def read_host(site_mpirun: str | None, call_timeout_s: float) -> HostFacts:
         software=software.read_software(site_mpirun, has_gpus=bool(gpus)),
         nics=nics.read_nics(),
         routes=nics.read_routes(),
+        home=os.path.expanduser("~"),  # noqa: PTH111 (Path.home() raises where there is none)
         rdma_ports=rdma.read_rdma_ports(),
         ssh_address=ssh_connection[2] if len(ssh_connection) == 4 else None,
     )

@@ -96,7 +96,7 @@ def failed_checks(report: Report) -> int:
 def bandwidth_verdict(report: Report) -> bool | None:
     """None if no minimum or baseline was given."""
     gates = [f for f in report.findings if f.id in (Cause.LOW_BANDWIDTH, Cause.REGRESSION)]
-    return not any(gate.is_problem for gate in gates) if gates else None
+    return not any(gate.status in ("fail", "unknown") for gate in gates) if gates else None
 
 
 def footer(report: Report) -> Iterator[str]:

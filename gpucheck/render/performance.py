@@ -9,7 +9,7 @@ from gpucheck.model.units import format_size
 def performance_lines(performance: Performance) -> Iterator[str]:
     link, peak_gb_s = performance.slowest_link, performance.peak_busbw_gb_s
     if link is None:
-        yield "With one rank, no link was measured: these figures are of a local copy."
+        yield "With one rank in the communicator, no link was measured: this is a local copy."
         return
     peak = f"Peak: {peak_gb_s:.3g} GB/s bus bandwidth at {format_size(performance.peak_size_bytes)}"
     if link.gb_s is None:

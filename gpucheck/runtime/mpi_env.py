@@ -1,11 +1,7 @@
 """The environment of mpirun, its daemons and the ranks, cleared of what would break the plan."""
 
-import os
-import pwd
 from collections.abc import Mapping
 from pathlib import Path
-
-from gpucheck.runtime.messages import REAL_HOME_VARIABLE
 
 # With a scheduler's variables, mpirun would start daemons itself.
 _SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "SGE_", "PE_HOSTFILE")
@@ -23,7 +19,6 @@ def mpi_env(
     # An interface exclusion in a parameter file, beside our inclusion, is an error. Open MPI 5
     # reads the user's file whatever it is told, so only ranks get the real home folder.
     env["OMPI_MCA_mca_base_param_files"] = "none"
-    env[REAL_HOME_VARIABLE] = env.get("HOME") or pwd.getpwuid(os.getuid()).pw_dir
     env["HOME"] = env["TMPDIR"] = session_folder
     if wheel_library and env.get("LD_LIBRARY_PATH"):
         # Another MPI's libraries on that path would replace the wheel's, which have the same names.

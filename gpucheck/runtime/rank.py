@@ -58,7 +58,7 @@ class Rank:
         self._begin("CUDA start-up")
         from gpucheck.runtime.nccl_log import direct_log
 
-        self._emit(direct_log(os.environ, os.environ[messages.SCRATCH_FOLDER_VARIABLE]))
+        self._emit(direct_log(os.environ, os.environ["TMPDIR"]))
         from gpucheck.collectives import nccl
         from gpucheck.device.cuda import CudaDevice
 
@@ -72,7 +72,6 @@ class Rank:
 
     def _start_mpi(self) -> "MPI.Intracomm":
         self._begin("MPI start-up")
-        os.environ["HOME"] = os.environ[messages.REAL_HOME_VARIABLE]
         scratch = os.environ[messages.SCRATCH_FOLDER_VARIABLE]
         os.environ["OMPI_MCA_btl_vader_backing_directory"] = scratch
         # NumPy's BLAS would start a thread per core in every rank.

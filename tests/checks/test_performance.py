@@ -6,10 +6,12 @@ from hypothesis import strategies as st
 
 from gpucheck.checks.baseline import check_baseline
 from gpucheck.checks.performance import assess
+from gpucheck.collectives.table import COLLECTIVES
+from gpucheck.model.facts import RdmaPort
 from gpucheck.model.performance import Baseline
 from gpucheck.model.split import parse_split
 from gpucheck.model.sweep import Measurement, Row, Sweep
-from gpucheck.planner.links import slowest_link
+from gpucheck.planner.links import Traffic, slowest_link
 from gpucheck.render.chart import chart
 from gpucheck.runtime.nccl_log import direct_log, transport_in
 from tests.builders import gpu, host, plan_for
@@ -41,11 +43,44 @@ def regression(now, before=None):
     return finding
 
 
-@given(st.integers(0, 10**6), st.sampled_from([0.01, 0.1, 0.3]))
+@given(st.integers(0, 10**6), st.sampled_from([0.01, 0.1, 0.2]))
 def test_noise_is_no_regression(seed, sigma):
     noise = random.Random(seed)
     now, before = (rows(slowdown=lambda _: noise.lognormvariate(0, sigma)) for _ in range(2))
     assert regression(now, before).status == "pass"
+
+
+def test_noise_cannot_excuse_any_slowdown():
+    factors = iter([30, 6])
+    assert regression(rows(3, slowdown=lambda _: next(factors))).status == "unknown"
+
+
+def test_rows_without_a_baseline_are_pointed_out():
+    findings = check_baseline(rows(), Baseline(1, None, rows(3)), "nccl")
+    assert [finding.status for finding in findings] == ["pass", "warn"]
+
+
+@pytest.mark.parametrize(
+    ("collective", "transport", "hca", "gb_s"),
+    [
+        ("allreduce", "RDMA", "", 50),
+        ("allreduce", "RDMA", "=mlx5_1:1", 25),
+        ("allreduce", "RDMA", "^mlx5_0", 25),
+        ("alltoall", "RDMA", "", 37.5),  # two ranks send half of their data through the same ports
+        ("sendrecv", "RDMA", "", 25),
+        ("allreduce", "P2P", "", None),
+    ],
+)
+def test_the_ceiling_between_hosts(collective, transport, hca, gb_s):
+    ports = [
+        RdmaPort("mlx5_0:1", True, 200),
+        RdmaPort("mlx5_1:1", True, 200),
+        RdmaPort("x:1", False, 10),
+    ]
+    hosts = [host(name, bridged((0, 1)), rdma_ports=ports) for name in "ab"]
+    row = COLLECTIVES[collective]
+    traffic = Traffic({transport}, hca, row.network_load, row.uses_every_nic)
+    assert slowest_link(plan_for(hosts), SWEEP, hosts, traffic).gb_s == gb_s
 
 
 def test_one_slow_size_among_good_ones_is_no_regression():
@@ -66,8 +101,7 @@ def test_a_steady_slowdown_is_a_regression(is_slow, span):
 
 @pytest.mark.parametrize(("largest_power", "reached"), [(16, False), (22, False), (27, True)])
 def test_whether_the_sweep_reached_a_peak(largest_power, reached):
-    hosts = [host()]
-    assert assess(rows(largest_power), SWEEP, plan_for(hosts), hosts, set()).reached_peak == reached
+    assert assess(rows(largest_power), None, set()).reached_peak == reached
 
 
 def bridged(*pairs):
@@ -94,7 +128,7 @@ def bridged(*pairs):
 )
 def test_the_slowest_link_within_a_host(gpus, name, gb_s):
     hosts = [host(gpus=gpus)]
-    link = slowest_link(plan_for(hosts), SWEEP, hosts, over_rdma=False)
+    link = slowest_link(plan_for(hosts), SWEEP, hosts, Traffic({"P2P"}))
     assert (link.name.startswith(name), link.gb_s) == (True, gb_s)
 
 

@@ -1,6 +1,7 @@
 """nccl-tests' flags and formats, over real MPI on this machine."""
 
 import json
+import os
 import re
 
 import pytest
@@ -64,6 +65,8 @@ def test_a_split_measures_each_group_apart():
         (["-d", "bfloat16"], {}, "-d bfloat16"),
         (["-G", 1], {}, "needs GPUs"),
         (["-G", 1, "-z", 1], {}, "-z waits"),
+        (["-N", 0, "--min-busbw", 1], {}, "-N 0"),
+        (["--ranks-per-host", 3, "--min-busbw", 1], {"NCCL_TESTS_SPLIT": "%2"}, "one size"),
         (["-r", 2], {}, "ranks are 0 to 1"),
         (["-J", "/no/such/folder/out.json"], {}, "cannot be written"),
         (["--baseline", "/dev/null"], {}, "not a --json report"),
@@ -168,6 +171,19 @@ def test_a_stored_report_is_a_baseline(tmp_path):
     assert against(1e-12).exit_code == 1
     assert against(1e12, "-d", "double").exit_code == 3
     assert against(1e12, "--ranks-per-host", 3).exit_code == 2
+    assert "another -z" in against(1e12, "-z", 1).stderr
+    stored["job"] = "fail"
+    assert "did not pass" in against(1e12).stderr
+
+
+def test_a_file_that_cannot_be_written_loses_no_result():
+    result = gpucheck("allreduce", *SMALL, "-J", "/dev/full", "--json")
+    assert result.exit_code == 2
+    assert len(result.report["results"]) == (3 if os.access("/dev", os.W_OK) else 0)
+
+
+def test_many_checks_count_as_progress():
+    gpucheck("allreduce", "-b", 8, "-e", 8, "-c", 12000, "-T", 2, "--json").assert_passed(rows=1)
 
 
 def test_sizes_that_hold_no_element_are_no_quiet_pass():

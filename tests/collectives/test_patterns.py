@@ -87,3 +87,12 @@ def test_one_flipped_bit_is_counted(dtype, count, data):
 )
 def test_counts_round_as_in_nccl_tests(collective, size_bytes, width_bytes, ranks, count):
     assert chunk_count(COLLECTIVES[collective], size_bytes, width_bytes, ranks) == count
+
+
+@given(st.integers(0, 999), dtypes, st.sampled_from([1, 2, 4, 8, 16, 64]))
+def test_an_average_that_gets_no_tolerance_needs_no_rounding(seed, dtype, ranks):
+    reduction = Reduction(str(seed), dtype, "avg", ranks, count=32)
+    inputs = np.array([reduction.input(rank) for rank in range(ranks)])
+    for column, bits in zip(inputs.T, reduction.result(), strict=True):
+        mean = sum(decode(value, dtype) for value in column) / ranks
+        assert decode(bits, dtype) == (mean if dtype.mantissa_bits else int(mean))

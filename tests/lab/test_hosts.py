@@ -110,6 +110,7 @@ def test_variables_reach_remote_ranks_but_not_the_report(lab):
     result.assert_passed(rows=1)
     rank_env = seen.read_text().splitlines()
     assert {"OMPI_COMM_WORLD_RANK=1", "NCCL_ALGO=Ring", f"TOKEN={secret}"} <= set(rank_env)
+    assert f"HOME={lab.folder}/home" in rank_env  # or a --user install would not be found
     assert not [line for line in rank_env if line.startswith(("UNASKED=", "NCCL_COMM_ID="))]
     assert "ecret" not in result.stdout + result.stderr
 

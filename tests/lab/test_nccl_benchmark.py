@@ -39,7 +39,9 @@ def test_every_type_op_and_root_is_right(lab, collective):
 def test_a_wrong_element_names_rank_host_and_gpu(lab, collective, fault):
     _, gpu = equip(lab)
     root = 1 if collective in ("reduce", "gather") else 0
-    result = lab.run(collective, *SMALL, "-r", root, env={"NCCL_DOUBLE_FAULT": f"{fault}@rank1"})
+    result = lab.run(
+        collective, *SMALL, "-c", 2, "-r", root, env={"NCCL_DOUBLE_FAULT": f"{fault}@rank1"}
+    )
     assert (result.exit_code, result.problems) == (1, {("wrong-values", "node2")})
     assert f"rank 1 ({gpu}) on node2" in result.finding("wrong-values")["evidence"][0]
     chunks = 2 if COLLECTIVES[collective].receives_chunks else 1
