@@ -5,10 +5,10 @@ Over NCCL where there is a GPU, else over MPI. Figures are medians of interleave
 
 import argparse
 import json
+import random
 import statistics
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -54,10 +54,11 @@ def launcher(report: dict, *, tuned: bool) -> list[str]:
 
 
 def medians(rounds: int, programs: dict[str, Callable[[], Times]]) -> dict[str, Times]:
-    samples = defaultdict(list)
+    samples: dict[str, list[Times]] = {name: [] for name in programs}
+    order = random.Random(0)  # a process inherits pages from the last, so a fixed order has a bias
     for _ in range(rounds):
-        for name, program in programs.items():
-            samples[name].append(program())
+        for name in order.sample(list(programs), len(programs)):
+            samples[name].append(programs[name]())
     return {
         name: {
             size: tuple(
@@ -100,6 +101,7 @@ def main() -> None:
         }
 
     programs = {"gpucheck": ours, "C": lambda: c_loop(tuned=True)}
+    programs["C again"] = programs["C"]  # how far apart the two are is the noise
     if report["plan"]["backend"] == "mpi":
         programs["C, default settings"] = lambda: c_loop(tuned=False)
     if given.nccl_tests:

@@ -24,6 +24,7 @@ _PACING_BYTES = MIB
 _MAX_PACE_SCALING = 4
 _SMALL_BYTES = 4 * KIB
 _SETTLING_CALLS = 64
+_CHECKS_PER_STEP = 16
 _ZEROS = np.zeros(KIB, np.uint64)
 _OVER_RANKS = (lambda seconds: seconds[0], np.mean, np.min, np.max)  # by the value of -a
 
@@ -109,8 +110,8 @@ class Benchmark:
         as_graph = sweep.loop.graph_launches > 0
         own_wrong = 0
         for done in range(rounds):
-            if done:
-                self._expect(size_bytes, operations=1)
+            if done % _CHECKS_PER_STEP == 1:
+                self._expect(size_bytes, _CHECKS_PER_STEP)
             found = validation.count_wrong(comm, calls[0], next(self._seeds), as_graph=as_graph)
             own_wrong = own_wrong or found
         seconds, wrong = gather_numbers(self._world, [own_s, own_wrong]).T

@@ -19,7 +19,7 @@ from gpucheck.runtime.watchdog import Watchdog
 
 OnEvent = Callable[[messages.RankEvent | messages.Output], None]
 
-_TICK_S = 0.1
+_TICK_S = 0.25
 _OUTPUT_LINES = 6
 _AFTERMATH = re.compile(r"\] \*\*\* |PMIX ERROR|help message|help_aggregate|Delaying for")
 _SUSPICIOUS_SILENCE_S = 3 * messages.HEARTBEAT_S

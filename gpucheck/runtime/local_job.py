@@ -18,7 +18,7 @@ from gpucheck.runtime.mpi_env import mpi_env
 from gpucheck.runtime.nccl_log import LogFollower
 from gpucheck.runtime.processes import is_stopped, spawn
 
-_RELAY_PERIOD_MS = 100
+_RELAY_PERIOD_MS = 250
 _MAX_LINE_BYTES = 1 << 16
 _events = msgspec.json.Decoder(messages.RankEvent)
 
