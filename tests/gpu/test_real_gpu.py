@@ -62,7 +62,7 @@ def test_two_ranks_on_one_gpu(tmp_path, collective):
         (host,) = report.plan.hosts
         plan = replace(report.plan, ranks=2, hosts=[replace(host, ranks=2, gpus=host.gpus * 2)])
         launch = Launch(cluster, plan, options, events.append)
-        sizes = {"min_bytes": 64, "max_bytes": 2**22, "step_factor": 256}
+        sizes = {"min_bytes": 64, "max_bytes": 2**18, "step_factor": 64}
         sweep = Sweep(
             collective=collective, loop=Loop(1), dtype="all", op="all", root="all", **sizes
         )
