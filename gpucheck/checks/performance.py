@@ -1,6 +1,5 @@
 """Is this number good? The peak against the links, the transport, and the user's gates."""
 
-from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -22,8 +21,7 @@ _MIN_BW_ALLOWANCE = 0.9  # as in nccl-tests
 def require_judgeable(gates: Gates, sweep: Sweep, plan: Plan) -> None:
     if gates != Gates() and not sweep.cycles:
         raise InputError("a bandwidth gate is judged at the end, which -N 0 never reaches")
-    group_sizes = set(Counter(map(sweep.group_of, range(plan.ranks))).values())
-    if gates.min_busbw_gb_s is not None and len(group_sizes) > 1:
+    if gates.min_busbw_gb_s is not None and len(sweep.group_sizes(plan.ranks)) > 1:
         raise InputError(
             "--min-busbw needs NCCL_TESTS_SPLIT to give groups of one size, "
             "or a small group's time would flatter the rest"

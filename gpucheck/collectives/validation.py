@@ -1,5 +1,7 @@
 """One operation on known inputs, compared with the known answer."""
 
+from functools import lru_cache
+
 from gpucheck.collectives.call import Call
 from gpucheck.collectives.communicator import Communicator
 from gpucheck.collectives.patterns import Reduction, random_bits, tolerance_ulp
@@ -15,11 +17,15 @@ def count_wrong(comm: Communicator, call: Call, seed: int, *, as_graph: bool = F
     """Every rank calls this with the same seed; each gets the number of its own wrong elements."""
     collective, case, device = call.collective, call.case, comm.device
 
+    @lru_cache(maxsize=1)  # the answer and this rank's input come from the same one
+    def reduction(chunk: int, op: str) -> Reduction:
+        return Reduction(f"{seed} {chunk}", call.dtype, op, comm.size, call.count)
+
     def data(rank: int, chunk: int) -> Tile:
         if case.op is None:
             return random_bits(f"{seed} {chunk} {rank}", call.dtype, call.count)
-        reduction = Reduction(f"{seed} {chunk}", call.dtype, case.op, comm.size, call.count)
-        return reduction.result() if rank == REDUCED else reduction.input(rank)
+        inputs = reduction(chunk, case.op)
+        return inputs.result() if rank == REDUCED else inputs.input(rank)
 
     origins = collective.origins(comm.rank, comm.size, case.root or 0)
     expected = {call.receive + i * call.chunk_bytes: data(*at) for i, at in enumerate(origins)}

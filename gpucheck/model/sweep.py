@@ -1,5 +1,6 @@
 """A benchmark's settings and its rows."""
 
+from collections import Counter
 from enum import IntEnum
 from typing import Any, Literal
 
@@ -72,6 +73,9 @@ class Sweep(Struct, kw_only=True, frozen=True):
 
     def group_of(self, rank: int) -> int:
         return self.split.group_of(rank) if self.split else 0
+
+    def group_sizes(self, ranks: int) -> set[int]:
+        return set(Counter(map(self.group_of, range(ranks))).values())
 
 
 def make_sweep(

@@ -1,7 +1,5 @@
 """The types, reductions and roots that a sweep covers on a given plan."""
 
-from collections import Counter
-
 from gpucheck.model.datatypes import DATA_TYPES, OPS, DataType
 from gpucheck.model.errors import InputError
 from gpucheck.model.facts import Host
@@ -20,7 +18,7 @@ def plan_cases(
     """`all` means all that can run here; anything named that cannot is refused."""
     if sweep.loop.graph_launches and plan.backend != "nccl":
         raise InputError("-G (--cudagraph) needs GPUs; this run is over MPI on host memory")
-    group_sizes = Counter(map(sweep.group_of, range(plan.ranks))).values()
+    group_sizes = sweep.group_sizes(plan.ranks)
     if sweep.root != "all" and sweep.root >= min(group_sizes):
         raise InputError(f"-r {sweep.root}: the ranks are 0 to {min(group_sizes) - 1}")
     roots = range(min(group_sizes)) if sweep.root == "all" else [sweep.root]

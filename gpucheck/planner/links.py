@@ -31,13 +31,14 @@ def slowest_link(plan: Plan, sweep: Sweep, hosts: list[Host], traffic: Traffic) 
             gpus_by_host[planned.name].append(uuid)
     by_name = {host.name: host for host in hosts}
     crosses_hosts = len(gpus_by_host) > 1
+    ranks = sum(map(len, gpus_by_host.values()))
 
     links: list[Link] = []
     for planned in plan.hosts:
         host, uuids = by_name[planned.name], gpus_by_host.get(planned.name, [])
         if uuids and crosses_hosts:
             link = _network(host, planned, traffic)
-            load = traffic.network_load(len(uuids), sum(map(len, gpus_by_host.values())))
+            load = traffic.network_load(len(uuids), ranks)
             links.append(Link(link.name, link.gb_s and link.gb_s / load))
         if plan.backend == "nccl" and uuids:
             gpus = [gpu for gpu in host.known.gpus if gpu.uuid in uuids]
