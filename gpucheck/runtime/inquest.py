@@ -7,6 +7,7 @@ from typing import NamedTuple
 # Open MPI's own statements, the same on versions 4 and 5.
 _SIGNALLED = re.compile(r"process rank (\d+) with PID .* exited on\s+(signal \d+ \(.*?\))")
 _EXITED = re.compile(r"Process name: \[.*,(\d+)\]\s+Exit code:\s+(\d+)")
+_ABORTING = "Per user-direction, the job has been aborted"
 _MAX_OUTPUT_CHARACTERS = 1 << 16
 
 
@@ -18,13 +19,17 @@ class Culprit(NamedTuple):
 
 
 class Inquest:
-    def __init__(self) -> None:
+    def __init__(self, ranks: int) -> None:
+        self.unheard = set(range(ranks))
+        self._aborted_before_any_death = False
         self.deaths: list[int] = []
         self.errors: dict[int, str] = {}
         self.daemon_statuses: dict[str, int] = {}
         self._output = ""
 
     def hear(self, line: str) -> None:
+        if _ABORTING in line and not self.deaths:
+            self._aborted_before_any_death = True
         self._output = f"{self._output}{line}\n"[-_MAX_OUTPUT_CHARACTERS:]
 
     def culprit(self) -> Culprit:
@@ -35,6 +40,9 @@ class Inquest:
             return Culprit(f"its process ended on {signalled[2]}", int(signalled[1]))
         if exited := _EXITED.search(self._output):
             return Culprit(f"its process exited with status {exited[2]}", int(exited[1]))
+        # Open MPI 4 does not always say which rank it was. Those that it then killed are victims.
+        if self._aborted_before_any_death and self.unheard:
+            return Culprit("its process ended before it reached gpucheck", min(self.unheard))
         if self.deaths:
             return Culprit("its process ended without a result or an error", self.deaths[0])
         for rank, error in self.errors.items():

@@ -22,7 +22,7 @@ class Watchdog:
         self._unfinished = set(range(plan.ranks))
         self._stopped_since: dict[int, float] = {}
         self._last_progress, self._allowance_s = now, timeout_s
-        self._inquest = Inquest()
+        self._inquest = Inquest(plan.ranks)
         self._inquest_ends: float | None = None
 
     @property
@@ -68,6 +68,7 @@ class Watchdog:
         return [rank for rank in sorted(self._unfinished) if self._steps[rank] == fewest]
 
     def _observe_rank(self, rank: int, event: messages.RankEvent, now: float) -> None:
+        self._inquest.unheard.discard(rank)
         match event:
             case messages.Step(number, stage, expected_s, own_timeout_s):
                 self._steps[rank] = number

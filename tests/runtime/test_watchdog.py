@@ -37,6 +37,15 @@ def watched(*events):
             "rank-died",
             "c",
         ),
+        (
+            [
+                Output("a non-zero exit code. Per user-direction, the job has been aborted."),
+                FromRank(0, Gone()),
+                FromRank(2, Gone()),
+            ],
+            "rank-died",
+            "b",
+        ),
         ([FromRank(0, Gone()), Exited(0), ("b", Exited(-9))], "daemon-died", "b"),
         ([("b", Exited(0)), ("c", Exited(127))], "daemon-died", "c"),
     ],
