@@ -22,7 +22,9 @@ import os, numpy
 from mpi4py import MPI
 data = numpy.ones(1 << 20)
 MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, data)
-print("sum", int(data[-1]), os.environ.get("CUDA_VISIBLE_DEVICES", "").count("GPU-"))
+gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").count("GPU-")
+# One write: unbuffered, print() makes one for each word, and mpirun interleaves the ranks' words.
+os.write(1, b"sum %d %d\\n" % (data[-1], gpus))
 """
 
 # The address is at a fixed offset in the unique id, which NCCL makes without a GPU.
