@@ -35,6 +35,11 @@ class Result:
         findings = self.report["findings"]
         return {(f["id"], *f["hosts"]) for f in findings if f["status"] not in ("pass", "skip")}
 
+    @property
+    def problems_but_memlock(self):
+        """Where there are RDMA ports: a test cannot lift its machine's own limit."""
+        return {problem for problem in self.problems if problem[0] != "memlock-limit"}
+
     def finding(self, cause):
         (found,) = [f for f in self.report["findings"] if f["id"] == cause]
         return found
@@ -55,7 +60,7 @@ class Result:
 def start(*arguments, env=None, program=GPUCHECK):
     return subprocess.Popen(
         [*program, *map(str, arguments)],
-        env=os.environ | (env or {}),
+        env=os.environ | {"GITHUB_ACTIONS": ""} | (env or {}),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -31,7 +31,7 @@ from gpucheck.planner.links import Traffic, slowest_link
 from gpucheck.planner.mpirun import launch_command
 from gpucheck.runtime import messages
 from gpucheck.runtime.cluster import Cluster
-from gpucheck.runtime.launch import Launch
+from gpucheck.runtime.launch import Launch, run_together
 
 _ROWS_KEPT_WHEN_ENDLESS = 100_000
 
@@ -55,25 +55,26 @@ class _BenchmarkRun:
             preparation.try_gpus()
         if plan := report.plan:
             report.cases = self._cases(plan)
-            report.launch = launch_command(plan, report.hosts, options)
+            report.launch = launch_command(plan, cluster.by_name, options)
         self._progress.planned(report)
         if plan is None or options.dry_run:
             return EXIT_PASSED if plan else EXIT_FAILED
 
         report.job = "fail"
-        launch = Launch(cluster, plan, options, self._record)
+        tasks = [messages.Task(self._sweep, report.cases)]
+        launch = Launch(cluster, plan, tasks, options, self._record)
         try:
-            finished = launch.run(self._sweep, report.cases)
+            run_together(cluster, [launch], "mpirun start-up")
         finally:  # wrong values count in an interrupted run too
             verdicts = list(check_rows(report.results, plan))
             report.findings = verdicts + report.findings
-        if finished:
+        if launch.finished:
             later = self._judge(plan)
         else:
             later = self._explain(launch.fault, cluster, plan) if launch.fault else []
             later = preparation.lost_hosts() + later
         report.findings = later + report.findings
-        if not finished:
+        if not launch.finished:
             return EXIT_FAILED
         exit_code = exit_code_for(overall_status(verdicts + later))
         report.job = "fail" if exit_code == EXIT_FAILED else "pass"

@@ -2,15 +2,15 @@
 
 import itertools
 import math
-import os
 from pathlib import Path
 
 import msgspec
 
+from gpucheck.api.files import is_writable, read_user_file
 from gpucheck.model.errors import InputError
 from gpucheck.model.performance import Baseline, Gates
 from gpucheck.model.report import SCHEMA
-from gpucheck.model.units import MIB, format_size
+from gpucheck.model.units import MIB
 
 _MAX_BASELINE_BYTES = 256 * MIB
 
@@ -30,8 +30,7 @@ def read_gates(min_busbw_gb_s: float | None, baseline: str | None, env: dict[str
 
 def require_writable(path: str) -> None:
     """Before the run, so that a slip in the path does not cost its results."""
-    target = Path(path)
-    if target.is_dir() or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+    if not is_writable(path):
         raise InputError(f"-J {path}: a file cannot be written there")
 
 
@@ -57,14 +56,10 @@ def _min_average_gb_s(text: str) -> float | None:
 
 def _read_baseline(path: str) -> Baseline:
     try:
-        with Path(path).open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_BASELINE_BYTES + 1)
-        if len(text) > _MAX_BASELINE_BYTES:
-            raise InputError(f"--baseline {path}: limited to {format_size(_MAX_BASELINE_BYTES)}")
-        baseline = msgspec.json.decode(text, type=Baseline)
-    except OSError as error:
-        raise InputError(f"--baseline {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        baseline = msgspec.json.decode(read_user_file(path, _MAX_BASELINE_BYTES), type=Baseline)
+    except InputError as error:
+        raise InputError(f"--baseline {error}") from None
+    except msgspec.DecodeError as error:
         raise InputError(f"--baseline {path} is not a --json report in UTF-8: {error}") from None
     if baseline.schema > SCHEMA:
         raise InputError(f"--baseline {path} is from a newer gpucheck (schema {baseline.schema})")

@@ -1,24 +1,27 @@
 """The path that every command shares: probe, check, choose a network, plan, try the GPUs."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
+from gpucheck.api import gpu_work
 from gpucheck.api.install import this_install
 from gpucheck.api.network import settle_network
 from gpucheck.checks.contact import check_contact
+from gpucheck.checks.drift import check_links
+from gpucheck.checks.gate import apply_ignores
+from gpucheck.checks.growth import check_growth
 from gpucheck.checks.hosts import check_hosts, check_libraries
-from gpucheck.checks.job import check_trial
 from gpucheck.checks.request import check_anything_left, check_request, check_strict
 from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.network import Endpoint
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
 from gpucheck.model.report import Report
+from gpucheck.model.trial import Exercise
 from gpucheck.planner.devices import choose_backend, usable_gpus
-from gpucheck.planner.plan import gpu_env, make_plan
-from gpucheck.runtime import messages
+from gpucheck.planner.plan import make_plan
 from gpucheck.runtime.cluster import Cluster
-
-_REPLY_MARGIN_S = 15.0
 
 
 class Preparation:
@@ -29,14 +32,16 @@ class Preparation:
         self._install = this_install()
         self._findings: list[Finding] = []
         self._library_findings: list[Finding] = []
+        self._failures: list[Finding] = []
         self._endpoints: dict[str, list[Endpoint]] = {}
+        self._tried: set[tuple[str, str]] = set()
 
     def plan(self) -> None:
         """Puts no work on a GPU."""
         report, options = self._report, self._options
         report.hosts = hosts = self._cluster.connect()
         self._findings = check_hosts(hosts, options)
-        usable = usable_gpus(hosts, self._findings)
+        usable = usable_gpus(hosts, apply_ignores(self._findings, options.policy))
         fit = [host for host in hosts if host.name in usable]
         if choose_backend(hosts, options) == "nccl":
             self._library_findings = check_libraries(fit, self._install)
@@ -46,20 +51,41 @@ class Preparation:
                 self._cluster, fit, options.interface
             )
             self._findings += findings
-            self._replan()
+            self.add(check_links(fit, self._endpoints))
 
-    def try_gpus(self) -> None:
+    def try_gpus(self, exercise: Exercise | None = None) -> None:
         """Leave in the plan only GPUs that have computed and run NCCL."""
         if not self._report.plan or self._report.plan.backend != "nccl":
             return
         self._library_findings = [replace(f, left_out=f.hosts) for f in self._library_findings]
-        tried: set[tuple[str, str]] = set()
         # Under -g, a spare takes the place of a GPU that fails, and is tried in its turn.
         while (plan := self._replan()) and (
-            untried := {(host.name, gpu) for host in plan.hosts for gpu in host.gpus} - tried
+            untried := {(host.name, gpu) for host in plan.hosts for gpu in host.gpus} - self._tried
         ):
-            self._run_trials(plan, untried)
-            tried |= untried
+            load = f", under load for {exercise.load_s:g} s" if exercise else ""
+            self._cluster.begin(f"trying each GPU{load}")
+            self._failures += gpu_work.run_trials(
+                self._cluster, plan, untried, exercise, self._options
+            )
+            self._tried |= untried
+
+    def read_again(self) -> None:
+        """Judge the counters by their growth since the hosts were first read."""
+        findings = list(gpu_work.read_again(self._cluster, self._options))
+        for host in self._report.hosts:
+            findings += check_growth(host, self._options)
+        self.add(findings)
+
+    def add(self, findings: Iterable[Finding]) -> None:
+        """Verdicts that a policy may ignore. One that only repeats an earlier one is dropped."""
+        known = set(map(_subject, self._findings))
+        self._findings += [finding for finding in findings if _subject(finding) not in known]
+        self._replan()
+
+    def add_failures(self, findings: Iterable[Finding]) -> None:
+        """Work that went wrong, which no policy can ignore."""
+        self._failures += findings
+        self._replan()
 
     def lost_hosts(self) -> list[Finding]:
         """Findings for hosts that were lost after planning."""
@@ -70,6 +96,7 @@ class Preparation:
         report, options = self._report, self._options
         findings = check_contact(report.hosts, options.python, self._install)
         findings += self._findings + self._library_findings
+        findings = [*apply_ignores(findings, options.policy), *self._failures]
         plan = make_plan(report.hosts, findings, self._endpoints, options)
         answers = list(check_request(plan, report.hosts, findings, options)) if plan else []
         answers += check_anything_left(report.hosts, findings, options)
@@ -78,22 +105,8 @@ class Preparation:
         report.plan = None if overall_status(answers) == "fail" else plan
         return report.plan
 
-    def _run_trials(self, plan: Plan, untried: set[tuple[str, str]]) -> None:
-        self._cluster.begin("trying each GPU")
-        hosts = {host.name: host for host in self._report.hosts}
-        timeout_s = self._options.timeout_s
-        requests = {}
-        for planned in plan.hosts:
-            facts = hosts[planned.name].known
-            envs = {
-                str(gpu.uuid): planned.env | gpu_env(facts, [gpu])
-                for gpu in facts.gpus
-                if (planned.name, gpu.uuid) in untried
-            }
-            if envs:
-                requests[planned.name] = messages.TryGpus(envs, timeout_s)
-        replies = self._cluster.ask(requests, messages.Tried, timeout_s + _REPLY_MARGIN_S)
-        for name in filter(replies.__contains__, requests):
-            for trial in replies[name].trials:
-                hosts[name].trials.append(trial)
-                self._findings += check_trial(hosts[name], trial)
+
+def _subject(finding: Finding) -> tuple[object, ...]:
+    # A figure in the summary, such as a count or a temperature, may have moved since.
+    wording = "".join(char for char in finding.summary if not char.isdigit())
+    return finding.id, finding.status, finding.gpu, wording, *finding.hosts

@@ -18,10 +18,11 @@ def probe(options: Options, progress: Progress, *, compute: bool) -> Report:
         preparation.plan()
         if compute and not options.dry_run:
             preparation.try_gpus()
+        preparation.read_again()
         if report.plan:
             report.nccl_tests_command = nccl_tests_command(report.plan, report.hosts, options)
             if options.dry_run:
-                report.launch = launch_command(report.plan, report.hosts, options)
+                report.launch = launch_command(report.plan, cluster.by_name, options)
         progress.planned(report)
         exit_code = exit_code_for(overall_status(report.findings))
         return exit_code if report.plan else exit_code or EXIT_FAILED

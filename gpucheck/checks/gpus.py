@@ -1,63 +1,44 @@
-"""Each GPU's health, from what NVML shows. The first rule that objects leaves the GPU out."""
+"""Whether each GPU can be used. The first rule that objects leaves it out."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
-from gpucheck.checks.commands import on_host
+from gpucheck.checks.gpu_health import check_health
+from gpucheck.checks.objection import Objection
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host
-from gpucheck.model.findings import Finding, Status
+from gpucheck.model.findings import Finding
 from gpucheck.model.options import Options
-from gpucheck.model.units import MIB, counted, format_size
+from gpucheck.model.units import MIB, format_size
 from gpucheck.planner.devices import visibility
 
 _LEAST_FREE_BYTES = 512 * MIB  # a CUDA context and NCCL's buffers
-_HEALTH_FIELDS = {
-    "free_bytes": "free memory",
-    "uncorrected_ecc_errors": "ECC errors",
-    "mig_enabled": "MIG mode",
-    "compute_mode": "compute mode",
-    "process_ids": "running processes",
+# The fields that verdicts rest on. None of a topic's being supported leaves it unchecked.
+_TOPICS = {
+    "free memory": ("free_bytes",),
+    "ECC errors": ("uncorrected_ecc_errors",),
+    "MIG mode": ("mig_enabled",),
+    "compute mode": ("compute_mode",),
+    "running processes": ("process_ids",),
+    "recovery action": ("recovery_action",),
+    "memory wear": ("remapped_rows", "retired_pages", "retirement_pending"),
+    "throttling": ("clock_reasons",),
+    "temperature": ("temperature_c",),
+    "PCIe state": ("pcie_lanes_now", "pcie_replays"),
 }
-
-
-class Objection(NamedTuple):
-    cause: Cause
-    status: Status
-    predicate: str  # completes "GPU 0000:02:00.0 ..."
-    command: str = ""  # to run on the host
-    advice: str = ""
 
 
 def check_gpus(host: Host, options: Options) -> Iterator[Finding]:
     unread: dict[str, None] = {}
     for gpu in visibility(host.known).gpus:
         objection = next(filter(None, (rule(gpu, options) for rule in _RULES)), None)
-        if objection and objection.status in ("warn", "skip") and options.backend == "mpi":
-            continue  # taken, but not broken, and this run puts no work on it
-        if objection is None:
-            unread |= {
-                words: None for field, words in _HEALTH_FIELDS.items() if field in gpu.errors
-            }
-            continue
-        evidence = [", ".join(filter(None, [f"NVML index {gpu.index}", gpu.name, gpu.uuid]))]
-        evidence += {
-            f"NVML: {error.text}": None
-            for field, error in gpu.errors.items()
-            if field == "opened" or not nvml.does_not_apply(error)
-        }
-        command = on_host(host, objection.command) if objection.command else ""
-        yield Finding(
-            objection.cause,
-            objection.status,
-            [host.name],
-            f"GPU {gpu.label} {objection.predicate}",
-            evidence,
-            ": ".join(filter(None, [objection.advice, command])),
-            gpu=gpu.label,
-            left_out=[host.name],
-        )
+        # A GPU that is taken, but not broken, is no matter to a run that puts no work on it.
+        if objection and not (objection.status in ("warn", "skip") and options.backend == "mpi"):
+            yield objection.against(host, gpu, leave_out=True)
+        if not nvml.is_unopenable(gpu):
+            yield from check_health(host, gpu, options.policy.thresholds)
+        if gpu.errors and not objection:
+            unread |= {t: None for t, fields in _TOPICS.items() if gpu.errors.keys() >= {*fields}}
     if unread:
         summary = f"not checked, as the GPUs do not report it: {', '.join(unread)}"
         yield Finding(Cause.GPU_UNREADABLE, "skip", [host.name], summary)
@@ -82,19 +63,6 @@ def _forbidden(gpu: Gpu, options: Options) -> Objection | None:
     return None if gpu.opened else Objection(Cause.GPU_HIDDEN, "skip", "is closed to this user")
 
 
-def _uncorrected_ecc(gpu: Gpu, options: Options) -> Objection | None:
-    if not gpu.uncorrected_ecc_errors:
-        return None
-    errors = counted(gpu.uncorrected_ecc_errors, "uncorrected ECC error")
-    return Objection(
-        Cause.GPU_ECC,
-        "fail",
-        f"has {errors} since the driver loaded; expected none",
-        f"sudo nvidia-smi --gpu-reset -i {gpu.uuid}",
-        "Reset it, and replace it if this recurs",
-    )
-
-
 def _prohibited(gpu: Gpu, options: Options) -> Objection | None:
     if gpu.compute_mode != nvml.COMPUTE_PROHIBITED:
         return None
@@ -110,15 +78,12 @@ def _mig(gpu: Gpu, options: Options) -> Objection | None:
 
 
 def _unreadable(gpu: Gpu, options: Options) -> Objection | None:
-    fields = [] if gpu.uuid else ["UUID"]
-    fields += [
-        words
-        for field, words in _HEALTH_FIELDS.items()
-        if field in gpu.errors and not nvml.does_not_apply(gpu.errors[field])
-    ]
-    if not fields:
+    failed = {field for field, error in gpu.errors.items() if not nvml.does_not_apply(error)}
+    topics = [] if gpu.uuid else ["UUID"]
+    topics += [topic for topic, fields in _TOPICS.items() if failed.intersection(fields)]
+    if not topics:
         return None
-    predicate = f"cannot be judged: reading its {', '.join(fields)} failed"
+    predicate = f"cannot be judged: reading its {', '.join(topics)} failed"
     return Objection(Cause.GPU_UNREADABLE, "unknown", predicate, f"nvidia-smi -q -i {gpu.index}")
 
 
@@ -141,7 +106,6 @@ _RULES: tuple[Callable[[Gpu, Options], Objection | None], ...] = (
     _unresponsive,
     _lost,
     _forbidden,
-    _uncorrected_ecc,
     _prohibited,
     _mig,
     _unreadable,

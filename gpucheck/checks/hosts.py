@@ -1,6 +1,12 @@
 """Every check that needs only the facts read on the hosts."""
 
 from gpucheck.checks import driver, gpus, software
+from gpucheck.checks.drift import check_drift
+from gpucheck.checks.expectations import check_expectations
+from gpucheck.checks.gpu_peers import check_gpu_peers
+from gpucheck.checks.kernel_log import check_kernel_log
+from gpucheck.checks.rdma import check_rdma
+from gpucheck.checks.system import check_systems
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
 from gpucheck.model.install import Install
@@ -15,9 +21,14 @@ def check_hosts(hosts: list[Host], options: Options) -> list[Finding]:
     for host in answered:
         findings += driver.check_driver(host)
         findings += gpus.check_gpus(host, options)
+        findings += check_kernel_log(host, options.policy.thresholds)
+        findings += check_expectations(host, options.policy.expect)
         findings += software.check_mpi(host, options)
         if backend == "nccl":
             findings += software.check_nccl_beside_lost_gpu(host)
+    findings += check_systems(answered, options)
+    for compare in (check_gpu_peers, check_drift, check_rdma):
+        findings += compare(answered)
     return findings
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from gpucheck.checks.commands import on_host
 from gpucheck.model.causes import Cause
-from gpucheck.model.facts import Host, Trial
-from gpucheck.model.findings import Finding
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding, Status
 from gpucheck.model.job import JobFault
 from gpucheck.model.plan import Plan
 from gpucheck.model.sweep import Row
+from gpucheck.model.trial import Trial
 from gpucheck.model.units import counted, format_size
 
 _KNOWN_ERRORS = (
@@ -41,9 +42,12 @@ def check_trial(host: Host, trial: Trial) -> Iterator[Finding]:
     else:
         cause, fix = _recognise(trial.error) or (Cause.GPU_TRIAL_FAILED, kernel_log)
         summary = f"failed during: {trial.stage}"
+    status: Status = "fail"
+    if cause == Cause.GPU_OUT_OF_MEMORY:  # a trial asks only for what was free a moment before
+        cause, status, fix = Cause.GPU_BUSY, "warn", "Wait for the process that has its memory"
     evidence = [trial.uuid, *filter(None, [trial.error]), *trial.output]
     names = [host.name]
-    yield Finding(cause, "fail", names, f"GPU {label} {summary}", evidence, fix, label, names)
+    yield Finding(cause, status, names, f"GPU {label} {summary}", evidence, fix, label, names)
 
 
 def check_fault(fault: JobFault, plan: Plan, hosts: list[Host]) -> Finding:

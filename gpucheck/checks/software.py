@@ -1,9 +1,9 @@
 """Whether Open MPI, CuPy and NCCL are there, and suit the driver, the cards and each other."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from gpucheck.checks.commands import CUDA13_LOWEST_CAPABILITY, cuda_extra, on_host, pip
+from gpucheck.checks.peers import usual
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
@@ -75,19 +75,21 @@ def check_nccl_versions(hosts: list[Host]) -> Iterator[Finding]:
         for host in hosts
         if (nccl := host.known.software.nccl) and nccl.version
     }
-    counts = Counter(versions.values())
-    usual = max(counts, key=lambda version: (counts[version], version), default=None)
+    if not versions:
+        return
+    common = usual(versions.values())
+    count = sum(version == common for version in versions.values())
     for host in hosts:
-        if usual and versions.get(host.name, usual) != usual:
+        if versions.get(host.name, common) != common:
             software = host.known.software
             yield Finding(
                 Cause.NCCL_VERSION_MISMATCH,
                 "fail",
                 [host.name],
-                f"it has NCCL {dotted(versions[host.name])}, and {counts[usual]} of "
-                f"{len(versions)} hosts have {dotted(usual)}; NCCL refuses to mix versions",
+                f"it has NCCL {dotted(versions[host.name])}, and {count} of "
+                f"{len(versions)} hosts have {dotted(common)}; NCCL refuses to mix versions",
                 [f"loaded from {software.nccl and software.nccl.path}"],
-                on_host(host, _install_nccl(host, f"=={dotted(usual)}")),
+                on_host(host, _install_nccl(host, f"=={dotted(common)}")),
             )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from gpucheck.cli.cluster_options import with_options
 from gpucheck.model.datatypes import DATA_TYPES, OPS
 
 _LARGEST = 2**31
@@ -213,6 +214,4 @@ _OPTIONS = (
 
 
 def benchmark_options(command: Any) -> Any:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return with_options(_OPTIONS, command)

@@ -1,6 +1,6 @@
 """The options of every command that touches hosts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -16,10 +16,10 @@ def _gpus_per_host(_: click.Context, __: click.Parameter, text: str) -> int | st
     return int(text)
 
 
-def _seconds(_: click.Context, __: click.Parameter, seconds: float) -> float:
-    if not 0 < seconds <= 1e6:  # also refuses nan
+def seconds(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value <= 1e6:  # also refuses nan
         raise click.BadParameter("it must be above 0 and at most 1000000")
-    return seconds
+    return value
 
 
 _OPTIONS = (
@@ -71,7 +71,7 @@ _OPTIONS = (
         type=float,
         metavar="SECONDS",
         default=60.0,
-        callback=_seconds,
+        callback=seconds,
         help="Give up after this long without progress. [default: 60]",
     ),
     click.option(
@@ -87,6 +87,10 @@ _OPTIONS = (
 
 
 def cluster_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
+    return with_options(_OPTIONS, command)
+
+
+def with_options(options: Sequence[Callable[[F], F]], command: F) -> F:
+    for option in reversed(options):
         command = option(command)
     return command

@@ -43,9 +43,13 @@ def run(
     return report.exit_code
 
 
-def print_bad_input(command: str, message: str) -> None:
+def bad_input_report(command: str, message: str) -> Report:
     report = Report(command=command, findings=[Finding(Cause.BAD_INPUT, "fail", [], message)])
-    click.echo(to_json(report.conclude(EXIT_BAD_INPUT)))
+    return report.conclude(EXIT_BAD_INPUT)
+
+
+def print_bad_input(command: str, message: str) -> None:
+    click.echo(to_json(bad_input_report(command, message)))
 
 
 def _options(flags: dict[str, Any]) -> Options:

@@ -1,6 +1,7 @@
 """A sweep on one rank: for each case and size, time the collective and then check it."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -59,8 +60,15 @@ class Benchmark:
                 for size_bytes in sweep.sizes_bytes():
                     yield (row := self._row(case, size_bytes))
                     is_right &= not row.wrong
+                    if self._is_enough(row):
+                        break
             if not sweep.cycles and not is_right:
                 return  # an endless run would otherwise never get to fail
+
+    def _is_enough(self, row: Row) -> bool:
+        """Every rank has the same row. At a small size, a slow operation is only noise."""
+        quicker_s = min(measured.time_us for measured in row.placements) / 1e6
+        return row.size_bytes >= MIB and quicker_s >= (self._sweep.enough_s or math.inf)
 
     def _connect(self, case: Case) -> None:
         """The first operation opens connections; the second shows how long others will take."""

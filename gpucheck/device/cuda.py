@@ -2,7 +2,8 @@
 
 import ctypes
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import cupy
@@ -22,12 +23,18 @@ class CudaDevice:
         visible = [_uuid_of(ordinal) for ordinal in range(cupy.cuda.runtime.getDeviceCount())]
         if planned_uuid not in visible:
             raise RuntimeError(f"the planned GPU is {planned_uuid}, but CUDA shows {visible}")
-        cupy.cuda.Device(visible.index(planned_uuid)).use()
+        self.ordinal = visible.index(planned_uuid)
+        cupy.cuda.Device(self.ordinal).use()
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
         self.stream_pointer: int = self._stream.ptr
         self._kernels = cupy.RawModule(code=kernels.SOURCE)
         self._allocations: list[object] = []
+
+    def use(self) -> None:
+        """Needed only in a process with several GPUs."""
+        cupy.cuda.Device(self.ordinal).use()
+        self._stream.use()
 
     def free_bytes(self) -> int:
         return int(cupy.cuda.runtime.memGetInfo()[0])
@@ -37,6 +44,40 @@ class CudaDevice:
         self._allocations.append(memory)
         cupy.cuda.runtime.memsetAsync(memory.ptr, 0, size_bytes, self.stream_pointer)
         return int(memory.ptr)
+
+    def allocate_pinned(self, size_bytes: int) -> int:
+        return int(cupy.cuda.runtime.hostAlloc(size_bytes, 0))
+
+    def copy(self, target: int, source: int, size_bytes: int) -> None:
+        """Queued, between any kinds of memory."""
+        by_address = cupy.cuda.runtime.memcpyDefault
+        cupy.cuda.runtime.memcpyAsync(target, source, size_bytes, by_address, self.stream_pointer)
+
+    def bind_matmul(self, left: Tile, right: Tile) -> tuple[Callable[[], object], int]:
+        """A call that queues cuBLAS's product of two square matrices, and where it goes."""
+        a, b, product = cupy.asarray(left), cupy.asarray(right), cupy.asarray(np.zeros_like(left))
+        return partial(cupy.dot, a, b, product), int(product.data.ptr)
+
+    def seconds(self, queue: Callable[[], object], meanwhile: Callable[[], object]) -> float:
+        """By the GPU's own clock, which a busy host does not slow."""
+        start = self._stream.record()
+        queue()
+        end = self._stream.record()
+        meanwhile()
+        self._stream.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
+
+    def can_reach(self, peer: "CudaDevice") -> bool:
+        return bool(cupy.cuda.runtime.deviceCanAccessPeer(self.ordinal, peer.ordinal))
+
+    @contextmanager
+    def reaching(self, peer: "CudaDevice") -> Iterator[None]:
+        """One peer at a time, since PCIe allows only eight."""
+        self.use()
+        cupy.cuda.runtime.deviceEnablePeerAccess(peer.ordinal)
+        yield
+        self._stream.synchronize()
+        cupy.cuda.runtime.deviceDisablePeerAccess(peer.ordinal)
 
     def fill(self, address: int, count: int, tile: Tile) -> None:
         self.run(f"fill_{tile.itemsize}", address, count, cupy.asarray(tile), np.uint64(len(tile)))

@@ -15,6 +15,7 @@ class Cause(StrEnum):
     TOO_FEW_GPUS = auto()
     GPUS_UNTESTED = auto()
     STRICT = auto()
+    UNEXPECTED_GPUS = auto()
 
     # Reaching a host
     HOST_UNREACHABLE = auto()
@@ -41,6 +42,33 @@ class Cause(StrEnum):
     GPU_OUT_OF_MEMORY = auto()
     DEVICE_ORDINAL_MISMATCH = auto()
     FABRIC_MANAGER = auto()
+    GPU_NEEDS_RECOVERY = auto()
+    GPU_MEMORY_WORN = auto()
+    GPU_XID = auto()
+    GPU_THROTTLED = auto()
+    GPU_HOT = auto()
+    GPU_INFOROM = auto()
+    PCIE_DEGRADED = auto()
+    NVLINK_ERROR = auto()
+    P2P_BLOCKED = auto()
+    SLOW_GPU = auto()
+
+    # A host's settings
+    KERNEL_LOG_CLOSED = auto()
+    SHM_TOO_SMALL = auto()
+    MEMLOCK_LIMIT = auto()
+    OPEN_FILES_LIMIT = auto()
+    DEBUG_VARIABLES = auto()
+    ACS_ENABLED = auto()
+    IOMMU_ENABLED = auto()
+
+    # Differences between hosts
+    VERSION_DRIFT = auto()
+    GPU_MODEL_DRIFT = auto()
+    NCCL_SETTINGS_DRIFT = auto()
+    POWER_LIMIT_DRIFT = auto()
+    ECC_MODE_DRIFT = auto()
+    LINK_SPEED_DRIFT = auto()
 
     # Software
     LIBRARY_NOT_FOUND = auto()
@@ -59,6 +87,16 @@ class Cause(StrEnum):
     PORT_BLOCKED = auto()
     MTU_MISMATCH = auto()
     ROUTE_MISMATCH = auto()
+    SLOW_HOST = auto()
+    SLOW_NETWORK = auto()
+
+    # RDMA
+    RDMA_PORT_DOWN = auto()
+    RDMA_ERRORS = auto()
+    ROCE_GID = auto()
+    GPUDIRECT_RDMA = auto()
+    NIC_FAULT = auto()
+    RDMA_BLOCKED = auto()
 
     # The job
     WRONG_VALUES = auto()
@@ -73,4 +111,5 @@ class Cause(StrEnum):
     MPI_DAEMON_DIED = auto()
     HOST_OUT_OF_MEMORY = auto()
     JOB_TIMEOUT = auto()
+    SHM_BLOCKED = auto()
     INTERRUPTED = auto()

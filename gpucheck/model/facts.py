@@ -2,6 +2,8 @@
 
 from msgspec import Struct, field
 
+from gpucheck.model.trial import PeerCopies, Trial
+
 
 class ReadError(Struct, frozen=True):
     text: str
@@ -23,6 +25,18 @@ class Driver(Reading):
     cuda_version: tuple[int, int] | None = None
 
 
+class RemappedRows(Struct, frozen=True):
+    corrected: int
+    uncorrected: int
+    pending: bool
+    failed: bool
+
+
+class Fabric(Struct, frozen=True):
+    state: int
+    status: int
+
+
 class Gpu(Reading):
     index: int  # NVML's, which follows PCI order and can change at boot
     opened: bool = False
@@ -38,6 +52,26 @@ class Gpu(Reading):
     pcie_generation: int | None = None  # the most that card and slot allow
     pcie_lanes: int | None = None
     nvlink_peers: list[str] = field(default_factory=list)  # the far end of each active link
+    recovery_action: int | None = None
+    ecc_enabled: bool | None = None
+    corrected_ecc_errors: int | None = None
+    sram_threshold_exceeded: bool | None = None
+    remapped_rows: RemappedRows | None = None
+    retired_pages: int | None = None
+    retirement_pending: bool | None = None
+    repair_pending: bool | None = None
+    clock_reasons: int | None = None
+    temperature_c: tuple[int, int] | None = None  # now, and where it slows down
+    memory_temperature_c: tuple[int, int] | None = None
+    power_limit_w: int | None = None
+    pcie_lanes_now: int | None = None
+    pcie_replays: int | None = None
+    nvlink_recoveries: int | None = None
+    nvlink_crc_errors: int | None = None
+    fabric: Fabric | None = None
+    mig_pending: bool | None = None
+    inforom_valid: bool | None = None
+    persistence: bool | None = None
 
     @property
     def label(self) -> str:
@@ -47,6 +81,13 @@ class Gpu(Reading):
 class PciGpu(Struct, frozen=True):
     address: str
     driver: str | None
+    slot_lanes: int | None = None
+    iommu: str | None = None  # its group's type
+    acs_bridges: list[str] | None = None  # those above it with ACS on; None: only root may look
+
+
+class PeerAccess(Reading):
+    supported: bool | None = None  # between any two GPUs
 
 
 class Nccl(Reading):
@@ -65,6 +106,10 @@ class Software(Struct, kw_only=True):
     packages: dict[str, str]  # CuPy, CUDA and NCCL distributions, with their versions
     nccl: Nccl | None  # loaded only beside GPUs
     mpi: Mpi | None
+
+    @property
+    def cupy_version(self) -> str | None:
+        return next((v for name, v in self.packages.items() if name.startswith("cupy")), None)
 
 
 class Nic(Struct, frozen=True):
@@ -85,6 +130,30 @@ class RdmaPort(Struct, frozen=True):
     name: str  # DEVICE:PORT
     active: bool
     rate_gbit_s: float
+    state: str = ""  # logical and physical, as in "DOWN, Polling"
+    link_layer: str = ""
+    is_virtual_function: bool = False
+    roce_v2_gids: list[int] = field(default_factory=list)  # indices
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+class KernelLine(Struct, frozen=True):
+    age_s: float
+    text: str
+
+
+class System(Struct, kw_only=True, frozen=True):
+    """As the agent finds it. Ranks descend from the agent, so they get the same."""
+
+    is_virtual: bool
+    shm_free_bytes: int | None  # None: /dev/shm cannot be written
+    memlock_bytes: int | None  # None: no limit applies
+    open_files: tuple[int, int]  # soft and hard
+    debug_variables: list[str]
+    nccl_settings: dict[str, str]  # from the environment and NCCL's files
+    has_net_plugin: bool
+    has_verbs: bool
+    gpudirect: str | None  # what provides it
 
 
 class HostFacts(Struct, kw_only=True):
@@ -103,6 +172,19 @@ class HostFacts(Struct, kw_only=True):
     ssh_address: str | None
     home: str = "/"
     rdma_ports: list[RdmaPort] = field(default_factory=list)
+    system: System | None = None
+    peer_access: PeerAccess | None = None
+    kernel_log: list[KernelLine] | None = None  # None: closed to this user
+    clock_s: float = 0.0
+
+
+class Reread(Struct, kw_only=True, frozen=True):
+    """What can change during a run, read again at its end."""
+
+    clock_s: float
+    gpus: list[Gpu]
+    rdma_ports: list[RdmaPort]
+    kernel_log: list[KernelLine] | None
 
 
 class ContactFailure(Struct, kw_only=True, frozen=True):
@@ -113,16 +195,6 @@ class ContactFailure(Struct, kw_only=True, frozen=True):
     exit_status: int | None = None
     silent_s: float | None = None
     stderr: list[str] = field(default_factory=list)
-
-
-class Trial(Struct, kw_only=True, frozen=True):
-    """One GPU's checked computation and one-rank NCCL run."""
-
-    uuid: str
-    passed: bool
-    stage: str
-    error: str | None = None  # None for a failed trial means that it timed out
-    output: list[str] = field(default_factory=list)
 
 
 class Host(Struct, kw_only=True):
@@ -138,6 +210,8 @@ class Host(Struct, kw_only=True):
     facts: HostFacts | None = None
     failure: ContactFailure | None = None
     trials: list[Trial] = field(default_factory=list)
+    peer_copies: PeerCopies | None = None
+    reread: Reread | None = None
 
     @property
     def known(self) -> HostFacts:

@@ -20,6 +20,8 @@ class Finding(Struct, frozen=True):
     fix: str = ""
     gpu: str | None = None
     left_out: list[str] = field(default_factory=list)  # these hosts, or only `gpu` on them
+    rdma_port: str | None = None  # one that the plan avoids
+    ignored: Status | None = None  # the status it had, if a policy made it a skip
 
     @property
     def is_problem(self) -> bool:

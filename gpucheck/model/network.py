@@ -21,6 +21,12 @@ class PathTest(Struct, frozen=True):
     source_address: str | None = None  # the one that the source's route picked
 
 
+class HopSpeed(Struct, frozen=True):
+    source: str
+    target: str
+    gbit_s: float
+
+
 class Network(Struct):
     """At most one NIC for each host, by host name."""
 
@@ -28,6 +34,7 @@ class Network(Struct):
     endpoints: dict[str, Endpoint]
     tests: list[PathTest] = field(default_factory=list)
     speeds_gbit_s: dict[str, list[float]] = field(default_factory=dict)  # trials, by receiver
+    hops: list[HopSpeed] = field(default_factory=list)  # timed by preflight
 
 
 class InterfaceChoice(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from gpucheck.model.facts import Gpu, ReadError
 
+INVALID_ARGUMENT = 2
 NOT_SUPPORTED = 3
 NO_PERMISSION = 4
 DRIVER_NOT_LOADED = 9
@@ -10,13 +11,37 @@ FUNCTION_NOT_FOUND = 13
 GPU_IS_LOST = 15
 RESET_REQUIRED = 16
 LIB_RM_VERSION_MISMATCH = 18
+VGPU_ECC_NOT_SUPPORTED = 22
+ARGUMENT_VERSION_MISMATCH = 25
+DEPRECATED = 26
 
 COMPUTE_PROHIBITED = 2
 COMPUTE_EXCLUSIVE = 3
 
+FABRIC_NOT_STARTED = 1
+FABRIC_COMPLETED = 3
+
+# Why the clocks are held down. The others, such as idleness and the power cap, are normal.
+CLOCKS_IDLE = 0x1
+CLOCKS_HARDWARE = 0x8
+CLOCKS_SOFT_THERMAL = 0x20
+CLOCKS_THERMAL = 0x40
+CLOCKS_POWER_BRAKE = 0x80
+
+# A driver or a card that is too old, or too new, for a query may give any of these.
+_DOES_NOT_APPLY = (
+    INVALID_ARGUMENT,
+    NOT_SUPPORTED,
+    NO_PERMISSION,
+    FUNCTION_NOT_FOUND,
+    VGPU_ECC_NOT_SUPPORTED,
+    ARGUMENT_VERSION_MISMATCH,
+    DEPRECATED,
+)
+
 
 def does_not_apply(error: ReadError) -> bool:
-    return error.nvml_code in (NOT_SUPPORTED, NO_PERMISSION, FUNCTION_NOT_FOUND)
+    return error.nvml_code in _DOES_NOT_APPLY
 
 
 def is_lost(gpu: Gpu) -> bool:

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.network import InterfaceChoice
+from gpucheck.model.policy import Policy
 
 
 class OpenMpi(Struct, frozen=True):
@@ -27,6 +28,7 @@ class Options(Struct, kw_only=True, frozen=True):
     env: dict[str, str] = field(default_factory=dict)  # may hold secrets: never reported
     share_gpus: bool = False
     dry_run: bool = False
+    policy: Policy = field(default_factory=Policy)
 
     @property
     def call_timeout_s(self) -> float:

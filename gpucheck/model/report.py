@@ -1,5 +1,6 @@
 """What a command returns, and the JSON that --json prints. docs/report.md lists the keys."""
 
+import time
 from typing import Literal
 
 from msgspec import Struct, field
@@ -18,6 +19,11 @@ EXIT_PASSED, EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNKNOWN, EXIT_INTERRUPTED = 0, 1,
 
 def exit_code_for(status: Status) -> int:
     return {"fail": EXIT_FAILED, "unknown": EXIT_UNKNOWN}.get(status, EXIT_PASSED)
+
+
+class PairResult(Struct, frozen=True):
+    hosts: tuple[str, str]
+    busbw_gb_s: float | None  # None: the collective failed
 
 
 class Report(Struct, kw_only=True):
@@ -39,9 +45,14 @@ class Report(Struct, kw_only=True):
     capped_bytes: int | None = None
     performance: Performance | None = None  # only of a sweep that finished
     results: list[Row] = field(default_factory=list)
+    level: str | None = None
+    pairs: list[PairResult] = field(default_factory=list)
+    search_rounds: int = 0
+    finished_unix_s: int | None = None
 
     def conclude(self, exit_code: int) -> "Report":
         self.findings = worst_first(self.findings)
         self.status = overall_status(self.findings)
         self.exit_code = exit_code
+        self.finished_unix_s = int(time.time())
         return self

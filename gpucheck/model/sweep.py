@@ -54,6 +54,7 @@ class Sweep(Struct, kw_only=True, frozen=True):
     average: int = 1  # the time reported: rank 0's, or the mean, least or greatest
     step_timeout_s: float | None = None
     split: Split | None = None
+    enough_s: float | None = None  # no larger size follows an operation that took this long
 
     def __post_init__(self) -> None:
         if self.min_bytes > self.max_bytes:

@@ -52,7 +52,7 @@ def _network(host: Host, planned: HostPlan, traffic: Traffic) -> Link:
     if "sockets" in traffic.transports:
         return _sockets(host, planned)
     if "RDMA" in traffic.transports:
-        return _rdma(host, traffic)
+        return _rdma(host, planned, traffic)
     return Link(f"the link from {host.name} to the other hosts", None)
 
 
@@ -66,8 +66,8 @@ def _sockets(host: Host, planned: HostPlan) -> Link:
     return Link(f"{name} ({gbit_s:g} Gb/s)", gbit_s / 8)
 
 
-def _rdma(host: Host, traffic: Traffic) -> Link:
-    setting = traffic.rdma_setting or "^"
+def _rdma(host: Host, planned: HostPlan, traffic: Traffic) -> Link:
+    setting = planned.env.get("NCCL_IB_HCA") or traffic.rdma_setting or "^"
     ports = [p for p in host.known.rdma_ports if p.active and nccl_selects(setting, p.name)]
     if not traffic.uses_every_nic:
         ports = sorted(ports, key=lambda port: port.rate_gbit_s)[-1:]

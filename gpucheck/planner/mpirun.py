@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from collections.abc import Mapping
 from ipaddress import IPv4Interface
 
 from gpucheck.model.facts import Host
@@ -22,10 +23,17 @@ _DAEMON_SETTINGS = {
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
-def launch_command(plan: Plan, hosts: list[Host], options: Options) -> list[str]:
+def ranks_by_kernel(plans: list[Plan], hosts: Mapping[str, Host]) -> Counter[str]:
+    """By boot id: containers on one machine share its cores and memory."""
+    return Counter(hosts[host.name].known.boot_id for p in plans for host, _ in p.placements())
+
+
+def launch_command(
+    plan: Plan, hosts: Mapping[str, Host], options: Options, crowding: Counter[str] | None = None
+) -> list[str]:
     """Runs on the plan's first host, so that daemons too use only the tested network."""
-    facts = {host.name: host.known for host in hosts if host.facts}
-    mpi = facts[plan.hosts[0].name].software.mpi
+    crowding = crowding or ranks_by_kernel([plan], hosts)
+    mpi = hosts[plan.hosts[0].name].known.software.mpi
     assert mpi is not None
     flag, starter, interface_setting = _DAEMON_SETTINGS[options.open_mpi.major]
     command = [mpi.mpirun, "--allow-run-as-root", "--bind-to", "none", "--leave-session-attached"]
@@ -48,12 +56,9 @@ def launch_command(plan: Plan, hosts: list[Host], options: Options) -> list[str]
         command[command.index("self,vader,tcp")] = "self,tcp"
         command += ["--mca", "coll", "^han"]
 
-    ranks_by_kernel: Counter[str] = Counter()
-    for host in plan.hosts:
-        ranks_by_kernel[facts[host.name].boot_id] += host.ranks
     contexts = []
     for host in plan.hosts:
-        own = facts[host.name]
+        own = hosts[host.name].known
         # NCCL_COMM_ID would override the interface; CuPy cannot use a non-blocking communicator.
         env = host.env | {"NCCL_COMM_BLOCKING": "1", "HOME": own.home}
         if plan.backend == "mpi":
@@ -62,7 +67,7 @@ def launch_command(plan: Plan, hosts: list[Host], options: Options) -> list[str]
             }
         if own.software.mpi and own.software.mpi.library:
             env["MPI4PY_LIBMPI"] = own.software.mpi.library
-        if ranks_by_kernel[own.boot_id] > own.cpu_count:
+        if crowding[own.boot_id] > own.cpu_count:
             env["OMPI_MCA_mpi_yield_when_idle"] = "1"
         program = [options.python, "-P", "-m", "gpucheck.runtime.rank"]
         contexts.append(_context(host.address, host.ranks, env, program))

@@ -1,5 +1,7 @@
 """Ranks, GPUs and environment for each host."""
 
+from collections import defaultdict
+
 from gpucheck.model import nvml
 from gpucheck.model.facts import Gpu, Host, HostFacts
 from gpucheck.model.findings import Finding, worst_first
@@ -7,6 +9,7 @@ from gpucheck.model.network import Endpoint
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Exclusion, HostPlan, Plan
 from gpucheck.planner.devices import choose_backend, gpu_capacity, usable_gpus
+from gpucheck.planner.rdma import rdma_env
 
 _RANKS_WITHOUT_A_HOST_LIST = 2
 
@@ -25,6 +28,11 @@ def make_plan(
     capacities = {host.name: gpu_capacity(host, usable[host.name]) for host in members}
     fewest = min(filter(None, capacities.values()), default=0)
 
+    avoided_ports = defaultdict(set)
+    for finding in findings:
+        if finding.rdma_port:
+            avoided_ports[finding.hosts[0]].add(finding.rdma_port)
+
     planned = []
     for host in members:
         wanted = {"auto": capacities[host.name], "min": fewest}.get(str(options.gpus_per_host))
@@ -40,7 +48,9 @@ def make_plan(
                 gpus=[gpu.uuid or gpu.label for gpu in rank_gpus],
                 interface=endpoints[host.name][0].interface,
                 address=endpoints[host.name][0].address,
-                env=_network_env(endpoints[host.name]) | gpu_env(host.known, gpus[:ranks]),
+                env=_network_env(endpoints[host.name])
+                | rdma_env(host.known, avoided_ports[host.name])
+                | gpu_env(host.known, gpus[:ranks]),
             )
         )
     return Plan(

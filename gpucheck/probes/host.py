@@ -2,19 +2,22 @@
 
 import os
 import socket
+import time
 from pathlib import Path
 
-from gpucheck.model.facts import HostFacts
-from gpucheck.probes import nics, nvml, pci, rdma, software
+from gpucheck.model.facts import HostFacts, Reread
+from gpucheck.probes import nics, nvml, pci, rdma, software, system
+from gpucheck.probes.kernel_log import read_kernel_log
 
 _CUDA_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
 def read_host(site_mpirun: str | None, call_timeout_s: float) -> HostFacts:
     driver = nvml.read_driver(call_timeout_s)
-    gpus = nvml.read_gpus(driver.gpu_count or 0, call_timeout_s)
+    gpus = nvml.read_gpus(range(driver.gpu_count or 0), call_timeout_s)
     pci_gpus = pci.read_pci_gpus()
     pci.locate_unopened(gpus, pci_gpus or [])
+    rdma_ports = rdma.read_rdma_ports()
     ssh_connection = os.environ.get("SSH_CONNECTION", "").split()
     return HostFacts(
         hostname=socket.gethostname(),
@@ -30,6 +33,19 @@ def read_host(site_mpirun: str | None, call_timeout_s: float) -> HostFacts:
         nics=nics.read_nics(),
         routes=nics.read_routes(),
         home=os.path.expanduser("~"),  # noqa: PTH111 (Path.home() raises where there is none)
-        rdma_ports=rdma.read_rdma_ports(),
+        rdma_ports=rdma_ports,
+        system=system.read_system(),
+        peer_access=nvml.read_peer_access(gpus, call_timeout_s),
+        kernel_log=read_kernel_log(call_timeout_s) if gpus or pci_gpus or rdma_ports else [],
+        clock_s=time.monotonic(),
         ssh_address=ssh_connection[2] if len(ssh_connection) == 4 else None,
+    )
+
+
+def reread_host(gpu_indices: list[int], call_timeout_s: float) -> Reread:
+    return Reread(
+        gpus=nvml.read_gpus(gpu_indices, call_timeout_s),
+        rdma_ports=rdma.read_rdma_ports(),
+        kernel_log=read_kernel_log(call_timeout_s),
+        clock_s=time.monotonic(),
     )

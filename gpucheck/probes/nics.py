@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from gpucheck.model.facts import Nic, Route
+from gpucheck.probes.sysfs import read_number
 
 
 def read_nics() -> list[Nic]:
@@ -42,8 +43,4 @@ def read_routes() -> list[Route]:
 
 def _speed_mbit_s(name: str) -> int | None:
     # psutil's figure comes from an ioctl that wraps above 65 Gb/s on older versions.
-    try:
-        speed = int(Path("/sys/class/net", name, "speed").read_text())
-    except OSError:
-        return None
-    return speed if speed > 0 else None
+    return read_number(Path("/sys/class/net", name, "speed")) or None

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+from collections.abc import Iterable
 from functools import cache
+from itertools import combinations
 from typing import Any
 
-from gpucheck.model.facts import Driver, Gpu, ReadError
-from gpucheck.model.nvml import FUNCTION_NOT_FOUND, LIBRARY_NOT_FOUND
+from gpucheck.model.facts import Driver, Gpu, PeerAccess, ReadError
+from gpucheck.model.nvml import FUNCTION_NOT_FOUND, LIBRARY_NOT_FOUND, is_unopenable
 from gpucheck.probes.isolation import Calls, read_isolated
 
 
@@ -32,12 +34,31 @@ def read_driver(call_timeout_s: float) -> Driver:
     return read_isolated([(Driver(), calls)], call_timeout_s)[0]
 
 
-def read_gpus(count: int, call_timeout_s: float) -> list[Gpu]:
-    return read_isolated([(Gpu(i), _gpu_calls(i)) for i in range(count)], call_timeout_s)
+def read_gpus(indices: Iterable[int], call_timeout_s: float) -> list[Gpu]:
+    return read_isolated([(Gpu(i), _gpu_calls(i)) for i in indices], call_timeout_s)
+
+
+def read_peer_access(gpus: list[Gpu], call_timeout_s: float) -> PeerAccess | None:
+    """Apart from the rest, since it opens several GPUs in one process."""
+    indices = [gpu.index for gpu in gpus if not is_unopenable(gpu)]
+    if len(indices) < 2:
+        return None
+
+    import pynvml
+
+    def is_supported() -> bool:
+        pynvml.nvmlInit()
+        pairs = combinations(map(pynvml.nvmlDeviceGetHandleByIndex, indices), 2)
+        write, ok = pynvml.NVML_P2P_CAPS_INDEX_WRITE, pynvml.NVML_P2P_STATUS_OK
+        return any(pynvml.nvmlDeviceGetP2PStatus(*pair, write) == ok for pair in pairs)
+
+    return read_isolated([(PeerAccess(), {"supported": is_supported})], call_timeout_s)[0]
 
 
 def _gpu_calls(index: int) -> Calls:
     import pynvml
+
+    from gpucheck.probes.nvml_health import health_calls
 
     @cache
     def handle() -> object:
@@ -75,6 +96,7 @@ def _gpu_calls(index: int) -> Calls:
         "pcie_generation": lambda: pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle()),
         "pcie_lanes": lambda: pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle()),
         "nvlink_peers": nvlink_peers,
+        **health_calls(handle),
     }
 
 

@@ -1,15 +1,19 @@
 """NVIDIA GPUs as the PCI bus lists them, whatever the driver makes of them."""
 
 import os
+import struct
 from pathlib import Path
 
 from gpucheck.model.facts import Driver, Gpu, PciGpu
 from gpucheck.model.nvml import LIBRARY_NOT_FOUND
+from gpucheck.probes.sysfs import read_number, read_text
 
 _NVIDIA_VENDOR = "0x10de"
 _GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
 _CONTAINER_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST")
+_BASIC_CONFIG_BYTES = 256  # PCI Express' own capabilities follow
+_ACS_CAPABILITY, _ACS_SOURCE_VALIDATION = 0x000D, 0x1
 
 
 def read_pci_gpus() -> list[PciGpu] | None:
@@ -17,11 +21,10 @@ def read_pci_gpus() -> list[PciGpu] | None:
     if not devices:
         return None
     return [
-        PciGpu(device.name, driver.readlink().name if driver.is_symlink() else None)
+        _describe(device)
         for device in devices
-        if (device / "vendor").read_text().strip() == _NVIDIA_VENDOR
-        and (device / "class").read_text().startswith(_GPU_CLASSES)
-        for driver in [device / "driver"]
+        if read_text(device / "vendor") == _NVIDIA_VENDOR
+        and read_text(device / "class").startswith(_GPU_CLASSES)
     ]
 
 
@@ -48,3 +51,28 @@ def locate_unopened(gpus: list[Gpu], pci_gpus: list[PciGpu]) -> None:
     if len(addresses) == len(gpus) and all(gpu.pci in (None, addresses[gpu.index]) for gpu in gpus):
         for gpu in gpus:
             gpu.pci = addresses[gpu.index]
+
+
+def _describe(device: Path) -> PciGpu:
+    driver = device / "driver"
+    bridges = [parent for parent in device.resolve().parents if (parent / "config").is_file()]
+    configs = {bridge.name: (bridge / "config").read_bytes() for bridge in bridges}
+    may_look = all(len(config) >= _BASIC_CONFIG_BYTES for config in configs.values())
+    return PciGpu(
+        device.name,
+        driver.readlink().name if driver.is_symlink() else None,
+        slot_lanes=read_number(device.resolve().parent / "max_link_width"),
+        iommu=read_text(device / "iommu_group/type") or None,
+        acs_bridges=[name for name in configs if _has_acs_on(configs[name])] if may_look else None,
+    )
+
+
+def _has_acs_on(config: bytes) -> bool:
+    offset, seen = _BASIC_CONFIG_BYTES, set()
+    while _BASIC_CONFIG_BYTES <= offset <= len(config) - 8 and offset not in seen:
+        seen.add(offset)
+        capability, link, _, control = struct.unpack_from("<4H", config, offset)
+        if capability == _ACS_CAPABILITY:
+            return bool(control & _ACS_SOURCE_VALIDATION)
+        offset = link >> 4
+    return False

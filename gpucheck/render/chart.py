@@ -15,7 +15,7 @@ def chart(rows: list[Row], *, ascii_only: bool) -> Iterator[str]:
     best: dict[int, float] = {}
     for row in rows:
         best[row.size_bytes] = max(row.busbw_gb_s, best.get(row.size_bytes, 0.0))
-    sizes, peak_gb_s = sorted(best), max(best.values())
+    sizes, peak_gb_s = sorted(best), max(best.values(), default=0.0)
     if len(sizes) < 2 or not peak_gb_s:
         return
     width = min(_MAX_WIDTH, len(sizes) * max(2, 24 // len(sizes)))

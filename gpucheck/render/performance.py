@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from gpucheck.model.performance import Performance
+from gpucheck.model.report import Report
 from gpucheck.model.units import format_size
 
 
-def performance_lines(performance: Performance) -> Iterator[str]:
+def performance_lines(report: Report) -> Iterator[str]:
+    if (performance := report.performance) is None:
+        return
     link, peak_gb_s = performance.slowest_link, performance.peak_busbw_gb_s
     if link is None:
         yield "With one rank in the communicator, no link was measured: this is a local copy."
@@ -19,6 +21,6 @@ def performance_lines(performance: Performance) -> Iterator[str]:
         yield f"Slowest link: {link.name}."
         if peak_gb_s > link.gb_s:
             yield "Virtual NICs, buffering and tree or in-network reduction can exceed the ceiling."
-    if not performance.reached_peak:
+    if report.sweep and not performance.reached_peak:
         yield "This sweep is too small to reach a peak; raise -e."
     yield f"Transport: {', '.join(performance.transports) or 'not shown in the NCCL log'}."

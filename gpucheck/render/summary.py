@@ -1,21 +1,26 @@
 """Hosts, findings, plan and verdict, as lines for a terminal. Alike hosts share a line."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
+from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
-from gpucheck.model.findings import Finding, worst_first
+from gpucheck.model.findings import Finding
 from gpucheck.model.hostnames import fold
 from gpucheck.model.plan import Plan
 from gpucheck.model.report import EXIT_PASSED, EXIT_UNKNOWN, Report
 from gpucheck.model.units import counted, dotted
 from gpucheck.planner.mpirun import shell_lines
+from gpucheck.render.folding import fold_findings
 from gpucheck.render.text import printable
+from gpucheck.render.verdict import verdict
 
 _STYLES = {"fail": "red", "unknown": "magenta", "warn": "yellow", "skip": "cyan", "pass": "green"}
 _INDENT = " " * 8
+_SHOWN_OF_A_KIND = 2
 
 
 def line(text: str, style: str = "") -> Text:
@@ -28,21 +33,30 @@ def host_lines(hosts: list[Host]) -> Iterator[Text]:
 
 
 def finding_lines(findings: list[Finding]) -> Iterator[Text]:
-    alike: defaultdict[tuple[str, ...], list[Finding]] = defaultdict(list)
-    for finding in worst_first(findings):
-        alike[finding.status, finding.id, finding.summary, finding.fix].append(finding)
-    for first, *others in alike.values():
-        hosts = fold(name for finding in (first, *others) for name in finding.hosts)
-        yield Text.assemble(
-            (first.status.upper().ljust(len(_INDENT)), f"bold {_STYLES[first.status]}"),
-            line(f"{hosts}: " if hosts else "", "bold"),
-            line(first.summary),
-            (f" [{first.id}]", "dim"),
-        )
-        if first.is_problem:
-            yield from (line(_INDENT + evidence, "dim") for evidence in first.evidence)
-        if first.fix:
-            yield line(f"{_INDENT}fix: {first.fix}")
+    """A few of each id, so that the worst of a large cluster fits a screen."""
+    by_kind = defaultdict(list)
+    for group in fold_findings(findings):
+        by_kind[group.status, group.first.id].append(group)
+    for (status, cause), groups in by_kind.items():
+        shown = groups if len(groups) <= _SHOWN_OF_A_KIND + 1 else groups[:_SHOWN_OF_A_KIND]
+        for group in shown:
+            yield _headline(status, group.hosts, group.first.summary, cause)
+            # The dash keeps a CI runner from taking a quoted line for one of its commands.
+            yield from (line(f"{_INDENT}- {text}", "dim") for text in group.evidence)
+            if group.first.fix:
+                yield line(f"{_INDENT}{group.fix_label}: {group.first.fix}")
+        if rest := groups[len(shown) :]:
+            hosts = fold(name for group in rest for name in group.names)
+            yield _headline(status, hosts, f"{len(rest)} more of this kind; see --json", cause)
+
+
+def _headline(status: str, hosts: str, summary: str, cause: str) -> Text:
+    return Text.assemble(
+        (status.upper().ljust(len(_INDENT)), f"bold {_STYLES.get(status, 'cyan')}"),
+        line(f"{hosts}: " if hosts else "", "bold"),
+        line(summary),
+        (f" [{cause}]", "dim"),
+    )
 
 
 def plan_lines(plan: Plan) -> Iterator[Text]:
@@ -56,11 +70,16 @@ def plan_lines(plan: Plan) -> Iterator[Text]:
         )
         for host in plan.hosts
     )
-    left_out = defaultdict(list)
+    left_out: defaultdict[Cause, dict[str | None, list[str]]] = defaultdict(dict)
     for exclusion in plan.excluded:
-        left_out[exclusion.gpu, exclusion.finding].append(exclusion.host)
-    for (gpu, cause), names in left_out.items():
-        yield line(f"  left out: {f'GPU {gpu} of ' if gpu else ''}{fold(names)} ({cause})")
+        left_out[exclusion.finding].setdefault(exclusion.gpu, []).append(exclusion.host)
+    for cause, names_by_gpu in left_out.items():
+        if len(names_by_gpu) > _SHOWN_OF_A_KIND + 1 and None not in names_by_gpu:
+            names = [name for own in names_by_gpu.values() for name in own]
+            yield line(f"  left out: {len(names)} GPUs of {fold(names)} ({cause})")
+            continue
+        for gpu, names in names_by_gpu.items():
+            yield line(f"  left out: {f'GPU {gpu} of ' if gpu else ''}{fold(names)} ({cause})")
 
 
 def nccl_tests_lines(plan: Plan, command: str) -> Iterator[Text]:
@@ -75,23 +94,14 @@ def launch_lines(plan: Plan, command: list[str]) -> Iterator[Text]:
 
 
 def verdict_line(report: Report) -> Text:
-    counts = Counter(finding.status for finding in report.findings if finding.is_problem)
-    words = {"fail": "failure", "unknown": "unknown", "warn": "warning"}
-    problems = ", ".join(counted(n, words[status]) for status, n in counts.items())
-    if report.exit_code == EXIT_UNKNOWN:
-        return line(f"UNKNOWN: {problems}", "bold magenta")
-    if report.exit_code != EXIT_PASSED:
-        nothing_ran = report.sweep and report.job is None
-        return line(f"FAILED: {problems}{'; nothing was launched' * bool(nothing_ran)}", "bold red")
-    notes = [f"{problems} above"] if problems else []
-    if report.sweep and report.job is None:
-        return line("; ".join(["DRY RUN: nothing was launched", *notes]), "bold")
-    if report.sweep and report.plan:
-        checked = "no wrong value" if report.sweep.check_rounds else "values not checked (-c 0)"
-        backend = "NCCL" if report.plan.backend == "nccl" else "MPI on host memory"
-        ranks = counted(report.plan.ranks, "rank")
-        notes.insert(0, f"{report.command} on {ranks} over {backend}, {checked}")
-    return line("PASSED" + ": " * bool(notes) + "; ".join(notes), f"bold {_STYLES[report.status]}")
+    tone = {EXIT_PASSED: report.status, EXIT_UNKNOWN: "unknown"}.get(report.exit_code, "fail")
+    return line(verdict(report), f"bold {_STYLES[tone]}")
+
+
+def finished_at(report: Report) -> str:
+    if report.finished_unix_s is None:
+        return ""
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(report.finished_unix_s))
 
 
 def _describe_host(host: Host) -> str:
@@ -105,7 +115,7 @@ def _describe_host(host: Host) -> str:
         "driver": driver.version,
         "CUDA": driver.cuda_version and dotted(driver.cuda_version),
         "NCCL": software.nccl and software.nccl.version and dotted(software.nccl.version),
-        "CuPy": next((v for name, v in software.packages.items() if name.startswith("cupy")), None),
+        "CuPy": software.cupy_version,
         "gpucheck": software.gpucheck.partition("+")[0],
     }
     return ", ".join(parts + [f"{name} {version}" for name, version in versions.items() if version])

@@ -11,6 +11,7 @@ from gpucheck.model.report import Report
 from gpucheck.model.sweep import Case, Row
 from gpucheck.render import nccl_tests, rows, summary
 from gpucheck.render.chart import chart
+from gpucheck.render.measured import measured_lines
 from gpucheck.render.performance import performance_lines
 from gpucheck.render.summary import line
 from gpucheck.render.text import printable
@@ -44,7 +45,7 @@ class Terminal:
 
     def planned(self, report: Report) -> None:
         self._report = report
-        self._print(summary.host_lines(report.hosts))
+        self._print(summary.host_lines(report.hosts) if report.hosts else [])
         self._print_new_findings(report)
         if plan := report.plan:
             self._print(summary.plan_lines(plan))
@@ -74,14 +75,19 @@ class Terminal:
     def finish(self, report: Report) -> None:
         if self._case:
             self._out.print()
-        if performance := report.performance:
-            if performance.slowest_link:
-                self._print(
-                    map(line, chart(report.results, ascii_only=self._out.options.ascii_only))
-                )
-            self._print(map(line, performance_lines(performance)))
+        if report.sweep and report.performance and report.performance.slowest_link:
+            self._print(map(line, chart(report.results, ascii_only=self._out.options.ascii_only)))
+        self._print(map(line, [*measured_lines(report), *performance_lines(report)]))
         self._print_new_findings(report)
         self._print([summary.verdict_line(report)], gap=False)
+
+    def replay(self, report: Report) -> None:
+        """A saved report, as its run showed it."""
+        self.close()
+        self.planned(report)
+        for row in report.results if report.sweep else []:
+            self.row(row)
+        self.finish(report)
 
     def _print_row(self, row: Row) -> None:
         headings = list(rows.HEADER) if self._case is None else []

@@ -42,7 +42,7 @@ class Agent:
         os.dup2(2, 1)
         self._sending = threading.Lock()
         self._patience_s = 10.0
-        self._job: LocalJob | None = None
+        self._jobs: dict[int, LocalJob] = {}
 
     def serve(self) -> None:
         self._write(b"\n" + messages.GREETING + build_id().encode())
@@ -63,13 +63,17 @@ class Agent:
 
     def leave(self, status: int) -> NoReturn:
         try:
-            if _reap():
-                kill_descendants(os.getpid())
-                _reap()
-            if self._job:
-                self._job.remove_files()
+            self._end_jobs()
         finally:
             os._exit(status)
+
+    def _end_jobs(self) -> None:
+        jobs, self._jobs = self._jobs, {}
+        if _reap():
+            kill_descendants(os.getpid())
+            _reap()
+        for job in jobs.values():
+            job.close()
 
     def _reply(self, request: messages.Request) -> None:
         self._send(self._answer(request))
@@ -85,18 +89,31 @@ class Agent:
                 return messages.Speed(self._tcp.speed_gbit_s(peer, duration_s))
             case messages.StopListening():
                 self._tcp.stop_listening()
-            case messages.TryGpus(envs, timeout_s):
-                from gpucheck.runtime.trials import run_trial
+            case messages.TryGpus(orders, timeout_s):
+                from gpucheck.runtime.children import run_trial
 
-                trials = [partial(run_trial, uuid, env, timeout_s) for uuid, env in envs.items()]
+                trials = [partial(run_trial, order, env, timeout_s) for order, env in orders]
                 return messages.Tried(_all_at_once(trials))
-            case messages.ExpectRanks(job):
+            case messages.CopyBetweenGpus():
+                from gpucheck.runtime.children import run_peer_copies
+
+                return messages.Copied(run_peer_copies(request))
+            case messages.ReadAgain():
+                from gpucheck.runtime.children import run_reread
+
+                return run_reread(request)
+            case messages.ExpectRanks(jobs):
                 from gpucheck.runtime.local_job import LocalJob
 
-                self._job = LocalJob(job, self._send)
-            case messages.Spawn(command):
-                assert self._job is not None
-                return self._job.run(command)
+                self._jobs = {
+                    job_id: LocalJob(job, partial(self._send_for, job_id))
+                    for job_id, job in jobs.items()
+                }
+            case messages.Spawn(job_id, command):
+                job = self._jobs.get(job_id)
+                return messages.FromJob(job_id, job.run(command) if job else messages.Exited(1))
+            case messages.EndJobs():
+                self._end_jobs()
         return messages.Done()
 
     def _lines(self) -> Iterator[bytes]:
@@ -123,13 +140,18 @@ class Agent:
     def _beat(self) -> None:
         while True:
             time.sleep(messages.HEARTBEAT_S)
-            self._send(messages.Heartbeat(self._job.stopped_ranks() if self._job else []))
+            self._send(messages.Heartbeat())
+            for job_id, job in self._jobs.items():
+                self._send_for(job_id, messages.Suspended(job.stopped_ranks()))
 
     def _start(self, task: Callable[[], object]) -> None:
         threading.Thread(target=task, daemon=True).start()
 
     def _send(self, reply: messages.Reply) -> None:
         self._write(msgspec.json.encode(reply))
+
+    def _send_for(self, job_id: int, event: messages.JobEvent) -> None:
+        self._send(messages.FromJob(job_id, event))
 
     def _write(self, line: bytes) -> None:
         with self._sending:

@@ -32,6 +32,7 @@ _STARTING_AT_ONCE = max(32, 8 * (os.cpu_count() or 1))
 class Cluster:
     def __init__(self, options: Options, on_stage: Callable[[str], None]) -> None:
         self.hosts: list[Host] = []
+        self.by_name: dict[str, Host] = {}
         self.stage = "starting"
         self.owed: Iterable[str] = []  # the hosts that the current stage still waits for
         self._on_stage = on_stage
@@ -89,6 +90,7 @@ class Cluster:
             )
         by_label = identify(answered, [entry for entry in self._entries if entry.slots == 0])
         self.hosts = list(by_label.values())
+        self.by_name = {host.name: host for host in self.hosts}
         self._names = {label: host.name for label, host in by_label.items()}
         self._labels = {name: label for label, name in self._names.items()}
         return self.hosts
@@ -153,9 +155,8 @@ class Cluster:
 
     def _record(self, name: str, failure: ContactFailure) -> None:
         failure = self._failures.setdefault(self._labels[name], replace(failure, stage=self.stage))
-        for host in self.hosts:
-            if host.name == name:
-                host.failure = failure
+        if name in self.by_name:
+            self.by_name[name].failure = failure
 
     def _deliver(self, label: str, message: Incoming) -> None:
         self._inbox.put((label, message))

@@ -1,8 +1,9 @@
-"""A job under real mpirun. mpirun's exit status is not trusted: every rank must report."""
+"""Jobs under real mpirun. mpirun's exit status is not trusted: every rank must report."""
 
+import itertools
 import re
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -11,8 +12,12 @@ from gpucheck.model.facts import ContactFailure
 from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
-from gpucheck.model.sweep import Case, Sweep
-from gpucheck.planner.mpirun import DAEMON_REQUEST, daemon_command, launch_command
+from gpucheck.planner.mpirun import (
+    DAEMON_REQUEST,
+    daemon_command,
+    launch_command,
+    ranks_by_kernel,
+)
 from gpucheck.runtime import messages
 from gpucheck.runtime.cluster import Cluster
 from gpucheck.runtime.watchdog import Watchdog
@@ -23,78 +28,116 @@ _TICK_S = 0.25
 _OUTPUT_LINES = 6
 _AFTERMATH = re.compile(r"\] \*\*\* |PMIX ERROR|help message|help_aggregate|Delaying for")
 _SUSPICIOUS_SILENCE_S = 3 * messages.HEARTBEAT_S
+_END_TIMEOUT_S = 30.0
+_job_ids = itertools.count()
+
+
+def run_together(cluster: Cluster, launches: list["Launch"], stage: str) -> None:
+    """Returns once each has finished or failed. Their processes last until `end_jobs`."""
+    cluster.begin(stage)
+    crowding = ranks_by_kernel([launch.plan for launch in launches], cluster.by_name)
+    jobs: defaultdict[str, dict[int, messages.Job]] = defaultdict(dict)
+    for launch in launches:
+        for name, job in launch.jobs(crowding).items():
+            jobs[name][launch.id] = job
+    requests = {name: messages.ExpectRanks(own) for name, own in jobs.items()}
+    ready = cluster.ask(requests, messages.Done, launches[0].options.timeout_s)
+    running = {one.id: one for one in launches if all(h.name in ready for h in one.plan.hosts)}
+    for launch in running.values():
+        launch.start(crowding)
+
+    next_check = 0.0
+    while running:
+        name, message = cluster.receive(_TICK_S) or ("", None)
+        if isinstance(message, ContactFailure):
+            for job_id in jobs.get(name, []):
+                running.pop(job_id, None)
+        elif isinstance(message, messages.FromJob) and message.job_id in running:
+            running[message.job_id].hear(name, message.event)
+            if running[message.job_id].finished:
+                del running[message.job_id]
+        # Judged only once the backlog is read, in case it was this process that stalled.
+        if cluster.is_caught_up() and (now := time.monotonic()) >= next_check:
+            next_check = now + _TICK_S
+            running = {job_id: one for job_id, one in running.items() if not one.has_failed(now)}
+
+
+def end_jobs(cluster: Cluster, launches: list["Launch"]) -> None:
+    names = (host.name for launch in launches for host in launch.plan.hosts)
+    cluster.ask(dict.fromkeys(names, messages.EndJobs()), messages.Done, _END_TIMEOUT_S)
 
 
 class Launch:
-    def __init__(self, cluster: Cluster, plan: Plan, options: Options, on_event: OnEvent) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        plan: Plan,
+        tasks: list[messages.Task],
+        options: Options,
+        on_event: OnEvent,
+    ) -> None:
+        self.id, self.plan, self.options = next(_job_ids), plan, options
         self.fault: JobFault | None = None  # stays None if a host was lost: see its `failure`
-        self._cluster, self._plan, self._options, self._on_event = cluster, plan, options, on_event
+        self._cluster, self._tasks, self._on_event = cluster, tasks, on_event
         self._awaiting_daemon = {host.address: host for host in plan.hosts[1:]}
         self._output: deque[str] = deque(maxlen=_OUTPUT_LINES)
         self._ranks_started = self._in_box = False
+        self._watchdog = self._new_watchdog()
 
-    def run(self, sweep: Sweep, cases: list[Case]) -> bool:
-        """Whether every rank finished."""
-        cluster, plan, options = self._cluster, self._plan, self._options
-        cluster.begin("mpirun start-up")
-        requests = {
-            name: messages.ExpectRanks(job) for name, job in self._jobs(sweep, cases).items()
-        }
-        if len(cluster.ask(requests, messages.Done, options.timeout_s)) < len(requests):
-            return False
-        command = launch_command(plan, cluster.hosts, options)
-        cluster.send(plan.hosts[0].name, messages.Spawn(command))
+    @property
+    def finished(self) -> bool:
+        """Whether every rank did."""
+        return self._watchdog.finished
 
-        watchdog = Watchdog(plan, options.timeout_s, options.call_timeout_s, time.monotonic())
-        next_check = 0.0
-        while not watchdog.finished:
-            name, message = cluster.receive(_TICK_S) or ("", None)
-            if message is not None and name in requests:
-                if isinstance(message, ContactFailure):
-                    return False
-                watchdog.observe(name, message, time.monotonic())
-                self._pass_on(message)
-            # Judged only once the backlog is read, in case it was this process that stalled.
-            if cluster.is_caught_up() and (now := time.monotonic()) >= next_check:
-                next_check = now + _TICK_S
-                cluster.stage, cluster.owed = watchdog.stage(), watchdog.owed_hosts()
-                if not watchdog.finished and (fault := watchdog.verdict(now)):
-                    self._blame(fault)
-                    return False
-        return True
-
-    def _jobs(self, sweep: Sweep, cases: list[Case]) -> dict[str, messages.Job]:
-        plan = self._plan
-        kernels = {host.name: host.facts.boot_id for host in self._cluster.hosts if host.facts}
-        libraries = {
-            host.name: host.facts.software.mpi.library
-            for host in self._cluster.hosts
-            if host.facts and host.facts.software.mpi
-        }
+    def jobs(self, crowding: Counter[str]) -> dict[str, messages.Job]:
+        plan = self.plan
         gpus: dict[str, dict[int, str | None]] = {host.name: {} for host in plan.hosts}
         for rank, (host, gpu) in enumerate(plan.placements()):
             gpus[host.name][rank] = gpu
-        ranks_by_kernel = Counter(kernels[host.name] for host, _ in plan.placements())
-        return {
-            name: messages.Job(
+        jobs = {}
+        for name, own in gpus.items():
+            facts = self._cluster.by_name[name].known
+            embedded = None if self.options.open_mpi.site_mpirun else facts.software.mpi
+            jobs[name] = messages.Job(
                 plan.backend,
                 plan.ranks,
                 own,
-                ranks_by_kernel[kernels[name]] if plan.backend == "mpi" else 1,
-                sweep,
-                cases,
-                None if self._options.open_mpi.site_mpirun else libraries[name],
+                crowding[facts.boot_id] if plan.backend == "mpi" else 1,
+                self._tasks,
+                embedded.library if embedded else None,
             )
-            for name, own in gpus.items()
-        }
+        return jobs
 
-    def _pass_on(self, message: messages.Reply) -> None:
-        if isinstance(message, messages.FromRank):
+    def start(self, crowding: Counter[str]) -> None:
+        command = launch_command(self.plan, self._cluster.by_name, self.options, crowding)
+        self._cluster.send(self.plan.hosts[0].name, messages.Spawn(self.id, command))
+        self._watchdog = self._new_watchdog()
+
+    def hear(self, host: str, event: messages.JobEvent) -> None:
+        self._watchdog.observe(host, event, time.monotonic())
+        if isinstance(event, messages.FromRank):
             self._ranks_started = True
-            self._on_event(message.event)
-        elif isinstance(message, messages.Output) and not self._start_daemon(message.line):
-            self._keep(message.line.strip("\0 "))
-            self._on_event(message)
+            self._on_event(event.event)
+        elif isinstance(event, messages.Output) and not self._start_daemon(event.line):
+            self._keep(event.line.strip("\0 "))
+            self._on_event(event)
+
+    def has_failed(self, now: float) -> bool:
+        cluster, watchdog = self._cluster, self._watchdog
+        cluster.stage, cluster.owed = watchdog.stage(), watchdog.owed_hosts()
+        if not (fault := watchdog.verdict(now)):
+            return False
+        silences = {host.name: cluster.silence_s(host.name) for host in self.plan.hosts}
+        silent = {name: s for name, s in silences.items() if s > _SUSPICIOUS_SILENCE_S}
+        for name, silent_s in silent.items():
+            cluster.give_up_on(name, round(silent_s))
+        if not silent:
+            self.fault = replace(fault, output=list(self._output))
+        return True
+
+    def _new_watchdog(self) -> Watchdog:
+        options = self.options
+        return Watchdog(self.plan, options.timeout_s, options.call_timeout_s, time.monotonic())
 
     def _keep(self, line: str) -> None:
         """Once ranks run, Open MPI's boxed essays are about a death that is already reported."""
@@ -109,14 +152,6 @@ class Launch:
         # Once per host: ranks start only after every daemon has, so no rank's output gets here.
         if word != DAEMON_REQUEST or not (host := self._awaiting_daemon.pop(address, None)):
             return False
-        daemon = daemon_command(command, self._plan.hosts[0], host)
-        self._cluster.send(host.name, messages.Spawn(daemon))
+        daemon = daemon_command(command, self.plan.hosts[0], host)
+        self._cluster.send(host.name, messages.Spawn(self.id, daemon))
         return True
-
-    def _blame(self, fault: JobFault) -> None:
-        silences = {host.name: self._cluster.silence_s(host.name) for host in self._plan.hosts}
-        silent = {name: s for name, s in silences.items() if s > _SUSPICIOUS_SILENCE_S}
-        for name, silent_s in silent.items():
-            self._cluster.give_up_on(name, round(silent_s))
-        if not silent:
-            self.fault = replace(fault, output=list(self._output))

@@ -1,5 +1,7 @@
 """An agent's part in a job: it parents mpirun or a daemon, and relays its host's ranks."""
 
+import contextlib
+import errno
 import os
 import select
 import shutil
@@ -24,7 +26,7 @@ _events = msgspec.json.Decoder(messages.RankEvent)
 
 
 class LocalJob:
-    def __init__(self, job: messages.Job, send: Callable[[messages.Reply], None]) -> None:
+    def __init__(self, job: messages.Job, send: Callable[[messages.JobEvent], None]) -> None:
         self._job, self._send = job, send
         self._pids: dict[int, int] = {}
         self._session_folder = tempfile.mkdtemp(prefix="gpucheck-")
@@ -47,7 +49,8 @@ class LocalJob:
     def stopped_ranks(self) -> list[int]:
         return [rank for rank, pid in self._pids.copy().items() if is_stopped(pid)]
 
-    def remove_files(self) -> None:
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
         for folder in (self._session_folder, self._scratch_folder):
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -63,8 +66,7 @@ class LocalJob:
             self._send(messages.Output(line.decode(errors="replace").rstrip()))
 
     def _accept(self) -> None:
-        while True:
-            link, _ = self._listener.accept()
+        while link := self._next_link():
             credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             pid, uid, _ = struct.unpack("iII", credentials)
             if uid == os.getuid():
@@ -72,8 +74,17 @@ class LocalJob:
             else:
                 link.close()
 
+    def _next_link(self) -> socket.socket | None:
+        try:
+            return self._listener.accept()[0]
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # what shutting it down gives
+                raise
+            return None
+
     def _relay_rank(self, link: socket.socket, pid: int) -> None:
-        link.sendall(msgspec.json.encode(self._job) + b"\n")
+        with contextlib.suppress(ConnectionError):  # it may have been killed already
+            link.sendall(msgspec.json.encode(self._job) + b"\n")
         # Woken by a hang-up or the clock, never by an event: that would disturb the timed loop.
         hang_up = select.poll()
         hang_up.register(link, select.POLLRDHUP)

@@ -1,11 +1,12 @@
 """What the launcher, the agents and the ranks say to each other, as lines of JSON."""
 
-from msgspec import Struct, field
+from msgspec import Struct
 
-from gpucheck.model.facts import HostFacts, Trial
+from gpucheck.model.facts import HostFacts, Reread
 from gpucheck.model.network import Outcome
 from gpucheck.model.plan import Backend
 from gpucheck.model.sweep import Case, Row, Sweep
+from gpucheck.model.trial import Exercise, PeerCopies, Trial
 
 # An agent's first line is this and its build. It must never change: it is how versions meet.
 GREETING = b"gpucheck-agent "
@@ -21,13 +22,17 @@ class Message(Struct, tag=True):
 # Agent to rank
 
 
+class Task(Struct):
+    sweep: Sweep
+    cases: list[Case]
+
+
 class Job(Message):
     backend: Backend
     world_size: int
     gpus: dict[int, str | None]  # of this host's ranks
     ranks_sharing_memory: int
-    sweep: Sweep
-    cases: list[Case]
+    tasks: list[Task]
     wheel_library: str | None  # the embedded libmpi; None with --mpirun
 
     @property
@@ -95,7 +100,7 @@ class Begin(Message):
 
 
 class Heartbeat(Message):
-    stopped_ranks: list[int] = field(default_factory=list)
+    pass
 
 
 class Listen(Message):
@@ -122,20 +127,54 @@ class StopListening(Message):
     pass
 
 
+class TrialOrder(Struct):
+    uuid: str
+    index: int  # NVML's
+    exercise: Exercise | None
+
+
 class TryGpus(Message):
-    env_by_uuid: dict[str, dict[str, str]]
+    orders: list[tuple[TrialOrder, dict[str, str]]]  # each with its environment
     timeout_s: float
 
 
+class CopyBetweenGpus(Message):
+    uuids: list[str]
+    env: dict[str, str]
+    timeout_s: float
+
+
+class ReadAgain(Message):
+    gpu_indices: list[int]
+    call_timeout_s: float
+
+
 class ExpectRanks(Message):
-    job: Job
+    jobs: dict[int, Job]  # by id
 
 
 class Spawn(Message):
+    job_id: int
     command: list[str]
 
 
-Request = Heartbeat | Listen | Dial | MeasureSpeed | StopListening | TryGpus | ExpectRanks | Spawn
+class EndJobs(Message):
+    pass
+
+
+Request = (
+    Heartbeat
+    | Listen
+    | Dial
+    | MeasureSpeed
+    | StopListening
+    | TryGpus
+    | CopyBetweenGpus
+    | ReadAgain
+    | ExpectRanks
+    | Spawn
+    | EndJobs
+)
 
 
 # Agent to launcher
@@ -167,6 +206,15 @@ class Tried(Message):
     trials: list[Trial]
 
 
+class Copied(Message):
+    copies: PeerCopies
+
+
+class ReadAgainReply(Message):
+    reread: Reread | None
+    error: str = ""
+
+
 class Done(Message):
     pass
 
@@ -184,4 +232,27 @@ class FromRank(Message):
     event: RankEvent
 
 
-Reply = Heartbeat | Facts | Listening | Dialled | Speed | Tried | Done | Output | Exited | FromRank
+class Suspended(Message):
+    ranks: list[int]
+
+
+JobEvent = Output | Exited | FromRank | Suspended
+
+
+class FromJob(Message):
+    job_id: int
+    event: JobEvent
+
+
+Reply = (
+    Heartbeat
+    | Facts
+    | Listening
+    | Dialled
+    | Speed
+    | Tried
+    | Copied
+    | ReadAgainReply
+    | Done
+    | FromJob
+)

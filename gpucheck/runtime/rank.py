@@ -44,15 +44,16 @@ class Rank:
 
     def _run(self) -> None:
         world = self._start_mpi()
-        sweep = self._job.sweep
-        group = world.Split(sweep.group_of(self._number), self._number) if sweep.split else world
+        split = self._job.tasks[0].sweep.split
+        group = world.Split(split.group_of(self._number), self._number) if split else world
         if self._job.backend == "mpi":
             from mpi4py import MPI
 
             from gpucheck.collectives.mpi import MpiCommunicator
 
             comm = MpiCommunicator(MPI.Intracomm(group), over_tcp=self._job.spans_hosts)
-            self._benchmark(comm, world)
+            for task in self._job.tasks:
+                self._benchmark(task, comm, world)
             return
 
         self._begin("CUDA start-up")
@@ -68,7 +69,8 @@ class Rank:
             unique_id = bytearray(nccl.new_unique_id() if group.rank == 0 else nccl.UNIQUE_ID_BYTES)
             group.Bcast(unique_id)
             self._comm = nccl.NcclCommunicator(device, group.size, group.rank, bytes(unique_id))
-            self._benchmark(self._comm, world)
+            for task in self._job.tasks:
+                self._benchmark(task, self._comm, world)
 
     def _start_mpi(self) -> "MPI.Intracomm":
         self._begin("MPI start-up")
@@ -77,7 +79,7 @@ class Rank:
         # NumPy's BLAS would start a thread per core in every rank.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         if self._job.backend == "mpi" and self._job.spans_hosts:
-            rooted = COLLECTIVES[self._job.sweep.collective].rooted
+            rooted = all(COLLECTIVES[task.sweep.collective].rooted for task in self._job.tasks)
             os.environ.update(tcp_settings(scratch, rooted=rooted) | os.environ)
         import mpi4py
 
@@ -92,13 +94,13 @@ class Rank:
             )
         return world
 
-    def _benchmark(self, comm: "Communicator", world: "MPI.Intracomm") -> None:
+    def _benchmark(self, task: messages.Task, comm: "Communicator", world: "MPI.Intracomm") -> None:
         from gpucheck.collectives.benchmark import Benchmark, largest_size_bytes
         from gpucheck.collectives.mpi import gather_numbers
 
         self._begin("allocating buffers")
-        job, sweep = self._job, self._job.sweep
-        own_bytes = largest_size_bytes(comm, job.cases, job.ranks_sharing_memory)
+        job, sweep = self._job, task.sweep
+        own_bytes = largest_size_bytes(comm, task.cases, job.ranks_sharing_memory)
         if own_bytes < sweep.min_bytes:
             where = "on its GPU" if job.backend == "nccl" else "in host memory and an MPI count"
             raise MemoryError(f"-b is above {own_bytes} bytes, the most that fits {where}")
@@ -108,12 +110,12 @@ class Rank:
             if world.rank == 0:
                 self._emit(messages.Capped(largest_bytes))
 
-        for row in Benchmark(sweep, comm, world, self._begin).rows(job.cases):
+        for row in Benchmark(sweep, comm, world, self._begin).rows(task.cases):
             if world.rank == 0:
                 self._emit(messages.Measured(row))
 
     def _begin(self, stage: str, expected_s: float | None = None) -> None:
-        timeout_s = None if expected_s is None else self._job.sweep.step_timeout_s
+        timeout_s = None if expected_s is None else self._job.tasks[0].sweep.step_timeout_s
         self._emit(messages.Step(next(self._steps), stage, expected_s or 0.0, timeout_s))
 
     def _emit(self, event: messages.RankEvent) -> None:

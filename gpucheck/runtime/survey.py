@@ -1,8 +1,10 @@
 """Real TCP between the hosts, on each candidate network."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from gpucheck.model.network import Network, PathTest
+from gpucheck.model.network import HopSpeed, Network, PathTest
 from gpucheck.planner import paths
 from gpucheck.planner.network import contenders, listed_on
 from gpucheck.runtime import messages
@@ -25,19 +27,36 @@ class Survey:
         self._ports: dict[str, int] = {}
 
     def run(self, *, compare_speeds: bool) -> None:
-        self._cluster.begin("testing the network")
-        names = self._listen()
         networks = self._networks
-        self._dial([(n, paths.first_pairs(list(n.endpoints))) for n in networks], _FIRST_TIMEOUT_S)
-        self._dial([(n, paths.confirming_pairs(n)) for n in self._doubted()], _CONFIRM_TIMEOUT_S)
-        if compare_speeds and len(rivals := contenders(networks, len(names))) > 1:
-            # Interleaved, so that a burst of other traffic does not fall on one network alone.
-            for _ in range(_SPEED_TRIALS):
-                for network in rivals:
-                    self._measure_speed(network)
+        with self.listening("testing the network") as names:
+            first = [(n, paths.first_pairs(list(n.endpoints))) for n in networks]
+            self._dial(first, _FIRST_TIMEOUT_S)
+            again = [(n, paths.confirming_pairs(n)) for n in self._doubted()]
+            self._dial(again, _CONFIRM_TIMEOUT_S)
+            if compare_speeds and len(rivals := contenders(networks, len(names))) > 1:
+                # Interleaved, so that a burst of other traffic does not fall on one network alone.
+                for _ in range(_SPEED_TRIALS):
+                    for network in rivals:
+                        self._time_ring(network)
+
+    @contextmanager
+    def listening(self, stage: str) -> Iterator[list[str]]:
+        self._cluster.begin(stage)
+        names = self._listen()
+        yield names
         stop = dict.fromkeys(names, messages.StopListening())
         self._cluster.ask(stop, messages.Done, _REPLY_TIMEOUT_S)
         self._forget_lost_hosts()
+
+    def time_hops(self, network: Network, hops: list[paths.Pair]) -> list[HopSpeed]:
+        """All at once, so each host may be the target of only one. A lost host's are missing."""
+        sources = {target: source for source, target in hops if source in network.endpoints}
+        requests = {
+            target: messages.MeasureSpeed(self._peer(network, source), _SPEED_TRIAL_S)
+            for target, source in sources.items()
+        }
+        replies = self._cluster.ask(requests, messages.Speed, _REPLY_TIMEOUT_S)
+        return [HopSpeed(sources[n], n, round(speed.gbit_s, 4)) for n, speed in replies.items()]
 
     def _listen(self) -> list[str]:
         addresses = defaultdict(set)
@@ -82,19 +101,14 @@ class Survey:
                 )
         self._forget_lost_hosts()
 
-    def _measure_speed(self, network: Network) -> None:
+    def _time_ring(self, network: Network) -> None:
         """Around a ring, in a bounded number of batches so that hops rarely share a link."""
         ring = paths.working_hosts(network)
         batches = min(_MAX_SPEED_BATCHES, -(-len(ring) // _HOPS_PER_BATCH))
         for first in range(batches):
-            requests = {
-                ring[i]: messages.MeasureSpeed(self._peer(network, ring[i - 1]), _SPEED_TRIAL_S)
-                for i in range(first, len(ring), batches)
-            }
-            for name, speed in self._cluster.ask(
-                requests, messages.Speed, _REPLY_TIMEOUT_S
-            ).items():
-                network.speeds_gbit_s.setdefault(name, []).append(round(speed.gbit_s, 4))
+            hops = [(ring[i - 1], ring[i]) for i in range(first, len(ring), batches)]
+            for hop in self.time_hops(network, hops):
+                network.speeds_gbit_s.setdefault(hop.target, []).append(hop.gbit_s)
 
     def _peer(self, network: Network, name: str) -> messages.Peer:
         address = network.endpoints[name].address

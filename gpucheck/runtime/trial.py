@@ -1,19 +1,22 @@
-"""A GPU's trial, in a process of its own: a checked computation, then one-rank NCCL.
+"""A GPU's trial, in a process of its own: a checked computation, one-rank NCCL, the exercise."""
 
-It prints each stage as it begins, so that a hang or a crash can be placed.
-"""
+import time
+from typing import TYPE_CHECKING
 
-import os
-import sys
+from gpucheck.model.trial import Exercise, Figures
+from gpucheck.runtime import child
+from gpucheck.runtime.messages import TrialOrder
 
-from gpucheck.runtime.errors import describe
+if TYPE_CHECKING:
+    from gpucheck.device.cuda import CudaDevice
 
-STAGE, ERROR, PASSED = "gpucheck-stage ", "gpucheck-error ", "gpucheck-passed"
 _ELEMENTS = 1 << 20
+_FREE_MEMORY_SHARE = 0.8
+_PATTERN_PERIOD_S = 30.0
 
 
-def _try_gpu(uuid: str) -> None:
-    _say(STAGE + "CUDA start-up")
+def _try_gpu(order: TrialOrder) -> None:
+    child.begin("CUDA start-up")
     import numpy as np
 
     from gpucheck.collectives import nccl, validation
@@ -22,9 +25,9 @@ def _try_gpu(uuid: str) -> None:
     from gpucheck.device.cuda import CudaDevice
     from gpucheck.model.sweep import Case
 
-    device = CudaDevice(uuid)
+    device = CudaDevice(order.uuid)
 
-    _say(STAGE + "a checked computation")
+    child.begin("a checked computation")
     send, receive = device.allocate(4 * _ELEMENTS), device.allocate(4 * _ELEMENTS)
     values = np.arange(4093, dtype=np.float32)  # their squares are exact in a float
     device.fill(send, _ELEMENTS, values.view(np.uint32))
@@ -35,22 +38,53 @@ def _try_gpu(uuid: str) -> None:
     if wrong := wrong + device.count_wrong(send, _ELEMENTS, expected):
         raise RuntimeError(f"{wrong} of {_ELEMENTS} results are wrong")
 
-    _say(STAGE + "a one-rank NCCL all-reduce")
+    child.begin("a one-rank NCCL all-reduce")
     with nccl.explained_errors():
         comm = nccl.NcclCommunicator(device, 1, 0, nccl.new_unique_id())
         call = Call(COLLECTIVES["allreduce"], Case("float", "sum"), send, receive, _ELEMENTS)
         if wrong := validation.count_wrong(comm, call, seed=0):
             raise RuntimeError(f"{wrong} of {_ELEMENTS} results are wrong")
+    if order.exercise:
+        child.publish(_exercise(device, order.index, order.exercise))
 
 
-def _say(line: str) -> None:
-    print(f"\n{line}", flush=True)
+def _exercise(device: "CudaDevice", nvml_index: int, exercise: Exercise) -> Figures:
+    from gpucheck.device.workloads import MemoryBlock, Product
+    from gpucheck.probes.nvml_health import LoadWatch
+
+    child.begin("a checked matrix product")
+    watch = LoadWatch(nvml_index)
+    single, half = Product(device, "float32"), Product(device, "float16")
+    for product in (single, half):  # cuBLAS allocates on first use, so before memory is taken
+        product.checked_tflop_s(lambda: None)
+
+    child.begin("a memory pattern")
+    room_bytes = int(_FREE_MEMORY_SHARE * device.free_bytes())
+    block = MemoryBlock(device, min(room_bytes, exercise.memory_limit_bytes or room_bytes))
+    block.check_patterns(seed=0)
+    child.begin("a copy within its memory")
+    memory_gb_s = block.copy_gb_s()
+    child.begin("a copy from host memory")
+    upload_gb_s = block.upload_gb_s(watch.sample_copy)
+
+    start, tflop_s, patterns = time.monotonic(), 0.0, 0
+    while True:
+        child.begin("a checked matrix product")
+        tflop_s = max(tflop_s, single.checked_tflop_s(watch.sample_compute))
+        half.checked_tflop_s(watch.sample_compute)
+        if (elapsed_s := time.monotonic() - start) >= exercise.load_s:
+            break
+        if elapsed_s // _PATTERN_PERIOD_S > patterns:  # memory fails more readily when hot
+            child.begin("a memory pattern")
+            block.check_patterns(seed=(patterns := patterns + 1))
+    return Figures(
+        tested_bytes=block.size_bytes,
+        memory_gb_s=round(memory_gb_s, 2),
+        host_to_device_gb_s=round(upload_gb_s, 2),
+        matmul_tflop_s=round(tflop_s, 3),
+        load=watch.load,
+    )
 
 
 if __name__ == "__main__":
-    try:
-        _try_gpu(sys.argv[1])
-        _say(PASSED)
-    except Exception as error:
-        _say(ERROR + describe(error))
-    os._exit(0)  # destructors can block after a fault
+    child.serve(TrialOrder, _try_gpu)

@@ -35,11 +35,11 @@ class Watchdog:
     def owed_hosts(self) -> list[str]:
         return list(dict.fromkeys(self._host_of[rank] for rank in self._laggards()))
 
-    def observe(self, host: str, message: messages.Reply, now: float) -> None:
+    def observe(self, host: str, message: messages.JobEvent, now: float) -> None:
         match message:
             case messages.FromRank(rank, event):
                 self._observe_rank(rank, event, now)
-            case messages.Heartbeat(stopped_ranks):
+            case messages.Suspended(stopped_ranks):
                 since = self._stopped_since
                 self._stopped_since = {r: t for r, t in since.items() if self._host_of[r] != host}
                 self._stopped_since |= {rank: since.get(rank, now) for rank in stopped_ranks}

@@ -32,6 +32,9 @@ int cuDeviceGetUuid(unsigned char *bytes, int device) {
     return 0;
 }
 
+/* Not CUDA's: it lets the Python side of the double follow the table too. */
+const char *faults_of(int ordinal) { return visible[ordinal]->fault; }
+
 /* Enough more for benchmarks/loop.c to run, on host memory. */
 int cuDevicePrimaryCtxRetain(void **context, int device) { return 0; }
 int cuCtxSetCurrent(void *context) { return 0; }

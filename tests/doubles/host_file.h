@@ -25,3 +25,11 @@ static FILE *open_host_file(const char *suffix) {
 static inline void hang(void) {
     for (;;) pause();
 }
+
+/* In a list such as "hot+x8". */
+static inline int has_word(const char *words, const char *word) {
+    char all[256], one[64];
+    snprintf(all, sizeof all, "+%s+", words ?: "");
+    snprintf(one, sizeof one, "+%s+", word);
+    return strstr(all, one) != NULL;
+}

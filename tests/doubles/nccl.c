@@ -3,6 +3,8 @@
  * NCCL_DOUBLE_FAULT=KIND@WHO injects a fault. WHO is rankN in a job, or, for a one-rank
  * communicator, its CUDA_VISIBLE_DEVICES. KIND is init, error, status8, stall, or, on outputs of
  * over 1024 elements only, corrupt, skip or stall-large.
+ * A GPU's own faults, from the table, apply in any job: it taints what it sends, or it wedges;
+ * hangs-NAME hangs unless NCCL_NAME_DISABLE is set; lags slows it.
  * NCCL_DOUBLE_VIA is the transport that it logs. HOSTNAME.nccl holds the version code.
  */
 #include "host_file.h"
@@ -32,7 +34,15 @@ static int faulty(const Comm *comm, const char *kind) {
     return strcmp(getenv("NCCL_DOUBLE_FAULT") ?: "", wanted) == 0;
 }
 
+static int gpu_has(const Comm *comm, const char *fault) {
+    return comm->size > 1 && has_word(getenv("DOUBLE_GPU_FAULTS"), fault);
+}
+
 static int injected_status(const Comm *comm) {
+    if (gpu_has(comm, "wedges")) hang();
+    if (gpu_has(comm, "hangs-P2P") && !getenv("NCCL_P2P_DISABLE")) hang();
+    if (gpu_has(comm, "hangs-SHM") && !getenv("NCCL_SHM_DISABLE")) hang();
+    if (gpu_has(comm, "hangs-IB") && !getenv("NCCL_IB_DISABLE")) hang();
     if (faulty(comm, "stall")) hang();
     return faulty(comm, "error") ? SYSTEM_ERROR : faulty(comm, "status8") ? TIMEOUT : 0;
 }
@@ -44,6 +54,8 @@ static void post(Comm *comm, int peer, const void *data, size_t bytes) {
     if (bytes > MAILBOX_BYTES) abort();
     while (box->full) usleep(20);
     memcpy(box->bytes, data, bytes);
+    if (bytes > 4096 && gpu_has(comm, "taints")) box->bytes[bytes / 2 + 2] ^= 16;
+    if (gpu_has(comm, "lags")) usleep(bytes / 16);
     box->full = 1;
 }
 

@@ -5,6 +5,22 @@ enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, TOO_SMALL = 7, LOST = 15, U
 enum { HANG_AT_INIT = -1 };
 typedef unsigned long long u64;
 
+/* Some faults show only under load, in a "trial", or only later, in a "reread". */
+static int is_in(const char *module) {
+    char words[4096] = {0};
+    FILE *file = fopen("/proc/self/cmdline", "r");
+    size_t length = fread(words, 1, sizeof words, file);
+    fclose(file);
+    return memmem(words, length, module, strlen(module)) != NULL;
+}
+
+/* Every card has old errors, which are no fault. */
+static unsigned counter(Gpu *gpu, const char *fault) {
+    return 5000 + (has(gpu, fault) && is_in("runtime.reread")) * 100000;
+}
+
+#define IF_DATACENTRE(gpu) (has(gpu, "unsupported") || has(gpu, "geforce") ? NOT_SUPPORTED : OK)
+
 int nvmlInitWithFlags(unsigned flags) {
     if (init_status == HANG_AT_INIT) hang();
     return init_status;
@@ -21,6 +37,7 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **handle) {
     Gpu *gpu = *handle = &gpus[index];
     if (has(gpu, "hang")) hang();
+    if (has(gpu, "falls-off") && is_in("runtime.reread")) return LOST;
     if (has(gpu, "crash")) abort();
     if (has(gpu, "forbidden")) return NO_PERMISSION;
     return has(gpu, "lost") ? LOST : has(gpu, "lost-unknown") ? UNKNOWN : OK;
@@ -52,15 +69,14 @@ int nvmlDeviceGetMemoryInfo(Gpu *gpu, u64 total_free_used[3]) {
     return OK;
 }
 int nvmlDeviceGetTotalEccErrors(Gpu *gpu, int uncorrected, int aggregate, u64 *count) {
-    if (has(gpu, "unsupported")) return NOT_SUPPORTED;
     if (has(gpu, "ecc-unreadable")) return UNKNOWN;
-    /* Every card has corrected and long-past errors, which are no fault. */
-    *count = !uncorrected || aggregate ? 7 : has(gpu, "ecc") ? 2 : 0;
-    return OK;
+    *count = !uncorrected || aggregate ? counter(gpu, "correcting") : has(gpu, "ecc") ? 2 : 0;
+    return IF_DATACENTRE(gpu);
 }
 int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *current, unsigned *pending) {
-    *current = *pending = has(gpu, "mig");
-    return has(gpu, "unsupported") ? NOT_SUPPORTED : OK;
+    *current = has(gpu, "mig");
+    *pending = *current || has(gpu, "mig-pending");
+    return IF_DATACENTRE(gpu);
 }
 int nvmlDeviceGetComputeMode(Gpu *gpu, int *mode) {
     *mode = has(gpu, "prohibited") ? 2 : strncmp(gpu->fault, "exclusive", 9) == 0 ? 3 : 0;
@@ -78,7 +94,71 @@ int nvmlDeviceGetMaxPcieLinkWidth(Gpu *gpu, unsigned *lanes) {
     return OK;
 }
 int nvmlDeviceGetNvLinkState(Gpu *gpu, unsigned link, unsigned *is_active) {
-    *is_active = link < 12;
+    *is_active = link < (has(gpu, "link-down") ? 11 : 12);
     return has(gpu, "nvswitch") && link < 18 ? OK : NOT_SUPPORTED;
 }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(Gpu *gpu, unsigned link, void *info) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkErrorCounter(Gpu *gpu, unsigned link, int kind, u64 *count) {
+    *count = counter(gpu, kind == 1 ? "recovering" : "crc");
+    return has(gpu, "nvswitch") && link < 12 ? OK : NOT_SUPPORTED;
+}
+int nvmlDeviceGetFieldValues(Gpu *gpu, int count, void *values) {
+    struct { unsigned id, scope; u64 times[2]; int type, status; unsigned value; } *field = values;
+    field->type = 1;
+    field->value = field->id == 230 ? has(gpu, "needs-reset") : has(gpu, "hot-memory") ? 96 : 50;
+    field->status = field->id == 230 || field->id == 82 ? IF_DATACENTRE(gpu) : NOT_SUPPORTED;
+    return OK;
+}
+int nvmlDeviceGetEccMode(Gpu *gpu, int *current, int *pending) {
+    *current = *pending = !has(gpu, "ecc-off");
+    return IF_DATACENTRE(gpu);
+}
+int nvmlDeviceGetSramEccErrorStatus(Gpu *gpu, void *status) {
+    struct { unsigned version; u64 counts[11]; unsigned is_exceeded; } *sram = status;
+    sram->is_exceeded = has(gpu, "sram");
+    return IF_DATACENTRE(gpu);
+}
+int nvmlDeviceGetRemappedRows(Gpu *gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    *corrected = 3, *uncorrected = 1, *pending = has(gpu, "remap-pending"), *failed = has(gpu, "remap-failed");
+    return IF_DATACENTRE(gpu);
+}
+int nvmlDeviceGetRetiredPages(Gpu *gpu, int cause, unsigned *count, u64 *addresses) {
+    *count = has(gpu, "retired") ? 32 : 2;
+    return IF_DATACENTRE(gpu);
+}
+int nvmlDeviceGetRetiredPagesPendingStatus(Gpu *gpu, int *pending) { return *pending = 0, IF_DATACENTRE(gpu); }
+int nvmlDeviceGetRepairStatus(Gpu *gpu, unsigned version_channel_tpc[3]) {
+    version_channel_tpc[2] = has(gpu, "repair");
+    return IF_DATACENTRE(gpu);
+}
+/* Only the older name. Under load, every card is at its power cap. */
+int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu *gpu, u64 *reasons) {
+    *reasons = is_in("runtime.trial") ? 0x4 | has(gpu, "throttles") * 0x48 : 0x1;
+    *reasons |= has(gpu, "power-brake") * 0x88;
+    return OK;
+}
+int nvmlDeviceGetTemperature(Gpu *gpu, int sensor, unsigned *celsius) {
+    return *celsius = has(gpu, "hot") ? 92 : 45, OK;
+}
+int nvmlDeviceGetTemperatureThreshold(Gpu *gpu, int kind, unsigned *celsius) {
+    return *celsius = kind == 1 ? 90 : 95, OK;
+}
+int nvmlDeviceGetEnforcedPowerLimit(Gpu *gpu, unsigned *milliwatts) {
+    return *milliwatts = has(gpu, "capped") ? 150000 : 250000, OK;
+}
+int nvmlDeviceGetCurrPcieLinkWidth(Gpu *gpu, unsigned *lanes) {
+    return *lanes = has(gpu, "narrow") ? 4 : has(gpu, "x8") ? 8 : 16, OK;
+}
+int nvmlDeviceGetCurrPcieLinkGeneration(Gpu *gpu, unsigned *generation) {
+    return *generation = is_in("runtime.trial") && !has(gpu, "gen1") ? 3 : 1, OK;
+}
+int nvmlDeviceGetPcieReplayCounter(Gpu *gpu, unsigned *count) { return *count = counter(gpu, "replaying"), OK; }
+int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, void *info) {
+    struct { unsigned version; char cluster[16]; int status; unsigned clique, state; } *fabric = info;
+    fabric->state = has(gpu, "no-fabric") ? 1 : has(gpu, "nvswitch") ? 3 : 0;
+    return IF_DATACENTRE(gpu);
+}
+int nvmlDeviceValidateInforom(Gpu *gpu) { return has(gpu, "inforom") ? 14 : IF_DATACENTRE(gpu); }
+int nvmlDeviceGetP2PStatus(Gpu *one, Gpu *other, int kind, int *status) {
+    return *status = has(one, "geforce") ? 2 : 0, OK;
+}

@@ -15,8 +15,8 @@ from gpucheck.model.sweep import Loop, Sweep
 from gpucheck.planner.cases import plan_cases
 from gpucheck.probes.pci import read_pci_gpus
 from gpucheck.runtime.cluster import Cluster
-from gpucheck.runtime.launch import Launch
-from gpucheck.runtime.messages import Measured, Transport
+from gpucheck.runtime.launch import Launch, run_together
+from gpucheck.runtime.messages import Measured, Task, Transport
 from tests.running import gpucheck
 
 pytestmark = [
@@ -61,7 +61,6 @@ def test_two_ranks_on_one_gpu(tmp_path, collective):
         Preparation(cluster, options, report).plan()
         (host,) = report.plan.hosts
         plan = replace(report.plan, ranks=2, hosts=[replace(host, ranks=2, gpus=host.gpus * 2)])
-        launch = Launch(cluster, plan, options, events.append)
         sizes = {"min_bytes": 64, "max_bytes": 2**18, "step_factor": 64}
         sweep = Sweep(
             collective=collective, loop=Loop(1), dtype="all", op="all", root="all", **sizes
@@ -70,7 +69,9 @@ def test_two_ranks_on_one_gpu(tmp_path, collective):
         cases = plan_cases(
             sweep, plan, report.hosts, options, reduces=row.reduces, rooted=row.rooted
         )
-        assert launch.run(sweep, cases), launch.fault
+        launch = Launch(cluster, plan, [Task(sweep, cases)], options, events.append)
+        run_together(cluster, [launch], "the job")
+        assert launch.finished, launch.fault
     rows = [event.row for event in events if isinstance(event, Measured)]
     assert [(row.out_of_place.wrong, row.wrong) for row in rows] == [(0, 0)] * 3 * len(cases)
     assert Transport("sockets") in events

@@ -1,7 +1,10 @@
 """The lab as a test inside it sees it. lab.sh describes the scenarios."""
 
+import json
 import os
+import re
 import shutil
+import struct
 import subprocess
 import sys
 import time
@@ -27,7 +30,12 @@ class Lab:
         # The machine's own GPUs, if it has any, must not show in the lab.
         for host in self.hosts:
             self._add_pci_device(host, "0000:00:00.0", "0x8086", "0x060000", "host-bridge")
-            self.admin(host, f"mount --bind {self._pci(host)} /sys/bus/pci/devices")
+            self.log_in_kernel(host, "Linux version 6")
+            self.admin(
+                host,
+                f"mount --bind {self._pci(host)} /sys/bus/pci/devices; "
+                f"test ! -e /dev/kmsg || mount --bind {self._own(host, 'kmsg')} /dev/kmsg",
+            )
 
     def admin(self, place, command):
         subprocess.run(["lab-admin", place, command], check=True)
@@ -42,8 +50,10 @@ class Lab:
     def list_by_data_address(self):
         self.list_hosts(*(f"198.18.3.{11 + i}" for i in range(len(self.hosts))))
 
-    def give_gpus(self, host, faults, *, nccl=23207, init_status=0, capability=86):
-        """A card for each word of `faults` (see nvml.c); gives the UUIDs of those marked ok."""
+    def give_gpus(
+        self, host, faults, *, nccl=23207, init_status=0, capability=86, name="NVIDIA TITAN Xp"
+    ):
+        """A card for each word of `faults` (see the doubles); gives the UUIDs of those marked ok."""
         lines, healthy = [f"{init_status} 13000"], []
         for bus, fault in zip(_BUSES, faults.split(), strict=False):
             # With zero bytes, which CuPy's own copy of a UUID would stop at.
@@ -51,23 +61,75 @@ class Lab:
             healthy += [identity] * (fault == "ok")
             self._add_pci_device(host, f"0000:{bus:02x}:00.0", "0x10de", "0x030000", "nvidia")
             if fault != "absent":
-                lines.append(
-                    f"{identity} 00000000:{bus:02X}:00.0 {capability} {fault} NVIDIA TITAN Xp"
-                )
+                lines.append(f"{identity} 00000000:{bus:02X}:00.0 {capability} {fault} {name}")
         (self.folder / "lib" / f"{host}.gpus").write_text("\n".join(lines) + "\n")
         (self.folder / "lib" / f"{host}.nccl").write_text(str(nccl))
         self.flags = ["--env", f"PYTHONPATH={SITE}"]
         return healthy
 
-    def give_rdma_port(self, host, state, rate):
-        """sysfs takes no new folder, so /sys/class is replaced by one that keeps the NICs."""
-        port = "/sys/class/infiniband/mlx5_0/ports/1"
-        self.admin(
-            host,
-            "cp -a /sys/class/net /run/tmp/; mount -t tmpfs class /sys/class; "
-            f"mv /run/tmp/net /sys/class/; mkdir -p {port}; "
-            f"echo '{state}' >{port}/state; echo '{rate}' >{port}/rate",
-        )
+    def give_rdma_port(self, host, state="4: ACTIVE", rate="200 Gb/sec (4X HDR)", device="mlx5_0"):
+        """Gives the port's folder, which a test may go on changing."""
+        devices = self._own(host, "infiniband")
+        if not devices.exists():
+            devices.mkdir()
+            self._add_folder(host, "/sys/class", "infiniband", keep="net")
+            self._add_folder(
+                host, "/dev", "infiniband", keep="null zero random urandom kmsg shm pts"
+            )
+            self.admin(
+                host,
+                f"mount --bind {devices} /sys/class/infiniband; touch /dev/infiniband/uverbs0; "
+                "ln -s pts/ptmx /proc/self/fd /dev/",
+            )
+        port = devices / device / "ports/1"
+        (port / "counters").mkdir(parents=True)
+        is_up = "5: LinkUp" if "DOWN" not in state else "2: Polling"
+        files = {"state": state, "phys_state": is_up, "rate": rate, "link_layer": "InfiniBand"}
+        for name, text in (files | {"counters/link_downed": 3}).items():
+            (port / name).write_text(f"{text}\n")
+        return port
+
+    def log_in_kernel(self, host, message, age_s=60):
+        """On a machine with no /dev/kmsg, the hosts' journalctl shows the same."""
+        microseconds = int(max(0, time.monotonic() - age_s) * 1e6)
+        with self._own(host, "kmsg").open("a") as log:
+            log.write(f"4,1,{microseconds},-;{message}\n SUBSYSTEM=pci\n")
+        with self._own(host, "journal").open("a") as log:
+            entry = {"__MONOTONIC_TIMESTAMP": str(microseconds), "MESSAGE": message}
+            log.write(json.dumps(entry) + "\n")
+        journalctl = self._own(host, "bin/journalctl")
+        journalctl.write_text(f"#!/bin/sh\ncat {self._own(host, 'journal')}")
+        journalctl.chmod(0o755)
+
+    def close_kernel_log(self, host, *files):
+        for name in files:
+            self._own(host, name).write_text("")
+
+    def set_virtual(self, host, is_virtual):
+        flags = Path("/proc/cpuinfo").read_text().replace(" hypervisor", "")
+        flags += "flags\t: fpu\n"
+        if is_virtual:
+            flags = re.sub("(?m)^flags.*", r"\g<0> hypervisor", flags)
+        self._own(host, "cpuinfo").write_text(flags)
+        self.admin(host, f"mount --bind {self._own(host, 'cpuinfo')} /proc/cpuinfo")
+
+    def put_behind_bridge(self, host, *, acs, iommu):
+        """Moves the host's first GPU below a PCIe switch."""
+        bridge, address = self._own(host, "pci0000:00/0000:01:00.0"), "0000:02:00.0"
+        bridge.mkdir(parents=True)
+        # Two extended capabilities: error reporting, which links to ACS.
+        config = bytearray(4096)
+        struct.pack_into("<HH", config, 0x100, 0x1, 0x148 << 4)
+        struct.pack_into("<HHHH", config, 0x148, 0xD, 0x1, 0x1F, 0x1D if acs else 0)
+        (bridge / "config").write_bytes(config)
+        device = (self._pci(host) / address).rename(bridge / address)
+        (self._pci(host) / address).symlink_to(device)
+        (device / "iommu_group").mkdir()
+        (device / "iommu_group/type").write_text(f"{iommu}\n")
+
+    def shape(self, host, interface, rate):
+        tbf = f"root tbf rate {rate} burst 64k latency 50ms"
+        self.admin(host, f"tc qdisc replace dev {interface} {tbf}")
 
     def python_that_differs_on(self, host, shell):
         """A --python that first runs `shell` on one host."""
@@ -125,8 +187,23 @@ class Lab:
             return None
         return next(h for h in self.hosts if Path("/run/netns", h).stat().st_ino == namespace)
 
+    def _own(self, host, name):
+        return self.folder / "host" / host / name
+
     def _pci(self, host):
-        return self.folder / "host" / host / "pci"
+        return self._own(host, "pci")
+
+    def _add_folder(self, host, parent, name, keep):
+        """The machine's own folder must not change, so the host gets a copy of what it needs."""
+        copy = f"/run/lab/{host}-{Path(parent).name}"
+        self.admin(
+            host,
+            f"mkdir {copy}; mount -t tmpfs copy {copy}; mkdir {copy}/{name}; cd {parent}; "
+            f"for kept in {keep}; do test -e $kept || continue; "
+            f"if test $kept = net; then cp -a net {copy}; continue; fi; "
+            f"if test -d $kept; then mkdir {copy}/$kept; else touch {copy}/$kept; fi; "
+            f"mount --rbind $kept {copy}/$kept; done; mount --rbind {copy} {parent}",
+        )
 
     def _add_pci_device(self, host, address, vendor, device_class, driver):
         device = self._pci(host) / address

@@ -100,9 +100,9 @@ def test_nccls_log_names_the_transport_and_stays_off_stdout(lab):
 def test_sockets_beside_active_rdma_ports_is_a_warning(lab, via, problems, link):
     equip(lab, second="x8")
     for host in lab.hosts:
-        lab.give_rdma_port(host, "4: ACTIVE", "200 Gb/sec (4X HDR)")
+        lab.give_rdma_port(host)
     result = lab.run("allreduce", *SMALL, env={"NCCL_DOUBLE_VIA": via})
-    assert (result.exit_code, result.problems) == (0, problems)
+    assert (result.exit_code, result.problems_but_memlock) == (0, problems)
     assert result.report["performance"]["slowest_link"]["name"].startswith(link)
     assert "NCCL INFO" not in result.stderr
 

@@ -10,9 +10,7 @@ both_mpis = pytest.mark.parametrize("mpi", [[], ["--mpirun", SITE_MPIRUN]], ids=
 
 def shape(lab, interface, rate, hosts):
     for host in hosts:
-        lab.admin(
-            host, f"tc qdisc replace dev {interface} root tbf rate {rate} burst 64k latency 50ms"
-        )
+        lab.shape(host, interface, rate)
 
 
 def sent_bytes(lab, host, interface):

@@ -5,6 +5,7 @@ gpucheck's own device layer, its kernels (compiled for the CPU) and cupy.cuda.nc
 
 import ctypes
 import os
+import signal
 import sys
 
 
@@ -15,9 +16,50 @@ def put_cupy_on_host():
     import cupy
     import numpy as np
 
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.faults_of.restype = ctypes.c_char_p
+    gpu = SimpleNamespace(ordinal=0, peer=None, clock_ms=0.0)
+
+    def has(fault, ordinal=None):
+        return fault in driver.faults_of(
+            gpu.ordinal if ordinal is None else ordinal
+        ).decode().split("+")
+
+    def use(ordinal):
+        gpu.ordinal = ordinal
+        os.environ["DOUBLE_GPU_FAULTS"] = driver.faults_of(ordinal).decode()
+
+    def spend(work, slowed_by):
+        """The GPU's clock is simulated, so that a busy machine makes no GPU look slow."""
+        gpu.clock_ms += work / 1e8 * (3 if has(slowed_by) else 1)
+
     class Array(np.ndarray):
+        @property
+        def data(self):
+            return SimpleNamespace(ptr=self.ctypes.data)
+
         def get(self):
             return np.array(self)
+
+    def dot(left, right, out):
+        out[:] = left.astype("f4") @ right.astype("f4")
+        out[3, 5] += has("miscalculates")
+        spend(out.size * len(out) / 25, "slow-cores")
+
+    pinned = {}
+
+    def host_alloc(size, flags):
+        memory = Memory(size)
+        pinned[memory.ptr] = memory
+        return memory.ptr
+
+    def memcpy(target, source, size, kind, stream):
+        ctypes.memmove(target, source, size)
+        spend(*((8 * size, "slow-upload") if source in pinned else (size / 2, "slow-memory")))
+        if gpu.peer is not None and (has("peer-hangs") or has("peer-hangs", gpu.peer)):
+            signal.pause()
+        if gpu.peer is not None and (has("peer-garbles") or has("peer-garbles", gpu.peer)):
+            ctypes.memset(target, 0, 64)
 
     class Memory:
         def __init__(self, size):
@@ -25,7 +67,7 @@ def put_cupy_on_host():
             self.ptr = self.array.ctypes.data
 
     def device_count():
-        count, driver = ctypes.c_int(), ctypes.CDLL("libcuda.so.1")
+        count = ctypes.c_int()
         driver.cuInit(0)
         driver.cuDeviceGetCount(ctypes.byref(count))
         return count.value
@@ -39,6 +81,8 @@ def put_cupy_on_host():
                 return
             words = [a.ctypes.data if isinstance(a, Array) else int(a) for a in arguments]
             ctypes.CDLL("libkernels.so")[name](*map(ctypes.c_uint64, words))
+            if name == "fill_8" and words[1] > 1 << 21 and has("stuck-bit"):
+                ctypes.c_uint8.from_address(words[0] + (1 << 24)).value |= 1
 
         return launch
 
@@ -54,6 +98,9 @@ def put_cupy_on_host():
         def __init__(self, non_blocking):
             pass
 
+        def record(self):
+            return gpu.clock_ms
+
         def end_capture(self):
             return SimpleNamespace(launch=lambda stream: None)
 
@@ -61,11 +108,18 @@ def put_cupy_on_host():
     for target, double in {
         "asarray": lambda values: np.array(values).view(Array),
         "RawModule": lambda code: SimpleNamespace(get_function=get_function),
-        "cuda.Device": lambda ordinal: SimpleNamespace(use=nothing),
+        "cuda.Device": lambda ordinal: SimpleNamespace(use=lambda: use(ordinal)),
+        "dot": dot,
+        "cuda.get_elapsed_time": lambda start, end: end - start,
         "cuda.Stream": Stream,
         "cuda.Memory": Memory,
         "cuda.runtime.getDeviceCount": device_count,
-        "cuda.runtime.memGetInfo": lambda: (1 << 30, 1 << 30),
+        "cuda.runtime.memGetInfo": lambda: (1 << 26, 1 << 26),
+        "cuda.runtime.hostAlloc": host_alloc,
+        "cuda.runtime.memcpyAsync": memcpy,
+        "cuda.runtime.deviceCanAccessPeer": lambda own, peer: not has("geforce", own),
+        "cuda.runtime.deviceEnablePeerAccess": lambda peer: setattr(gpu, "peer", peer),
+        "cuda.runtime.deviceDisablePeerAccess": lambda peer: setattr(gpu, "peer", None),
         "cuda.runtime.memsetAsync": lambda ptr, byte, size, stream: ctypes.memset(ptr, byte, size),
         "cuda.runtime.streamQuery": lambda stream: 0,
     }.items():
@@ -73,5 +127,5 @@ def put_cupy_on_host():
 
 
 ctypes.CDLL("libnccl.so.2", ctypes.RTLD_GLOBAL)
-if {"gpucheck.runtime.rank", "gpucheck.runtime.trial"} & set(sys.orig_argv):
+if {f"gpucheck.runtime.{name}" for name in ("rank", "trial", "peer_copies")} & set(sys.orig_argv):
     put_cupy_on_host()

@@ -1,0 +1,132 @@
+"""What a search for the culprit found, as findings."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpucheck.checks.commands import on_host
+from gpucheck.checks.exercise import P2P_FIX
+from gpucheck.checks.job import check_fault, check_rows
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.proof import Proof
+from gpucheck.planner.search import Slowness
+
+
+class Switch(NamedTuple):
+    """A way to turn off one of NCCL's transports, and what it means if that cures a hang."""
+
+    env: dict[str, str]
+    cause: Cause
+    fix: str
+    is_between_hosts: bool = False
+
+
+_NO_P2P, _NO_SHM = {"NCCL_P2P_DISABLE": "1"}, {"NCCL_SHM_DISABLE": "1"}
+SWITCHES = (
+    Switch(_NO_P2P, Cause.P2P_BLOCKED, P2P_FIX),
+    Switch(
+        _NO_SHM,
+        Cause.SHM_BLOCKED,
+        "Enlarge /dev/shm, or run the container with --ipc=host; "
+        "until then, export NCCL_SHM_DISABLE=1",
+    ),
+    Switch(_NO_P2P | _NO_SHM, Cause.P2P_BLOCKED, f"{P2P_FIX} NCCL_SHM_DISABLE=1"),
+    Switch(
+        {"NCCL_NET_GDR_LEVEL": "LOC"},
+        Cause.GPUDIRECT_RDMA,
+        "Turn ACS off and reload nvidia-peermem; until then, export NCCL_NET_GDR_LEVEL=LOC",
+        is_between_hosts=True,
+    ),
+    Switch(
+        {"NCCL_IB_DISABLE": "1"},
+        Cause.RDMA_BLOCKED,
+        "Check the RDMA fabric with ib_write_bw; until then, export NCCL_IB_DISABLE=1",
+        is_between_hosts=True,
+    ),
+)
+
+
+@dataclass
+class Cure:
+    switch: Switch | None = None
+    tried: list[Switch] = field(default_factory=list)
+
+    def explain(self, hang: Finding) -> Finding:
+        if self.switch:
+            settings = " ".join(f"{name}={value}" for name, value in self.switch.env.items())
+            summary = f"{hang.summary}; {settings} cures it"
+            return replace(hang, id=self.switch.cause, summary=summary, fix=self.switch.fix)
+        if names := ", ".join({name: None for switch in self.tried for name in switch.env}):
+            return replace(hang, evidence=[*hang.evidence, f"none of these cures it: {names}"])
+        return hang
+
+
+def describe_failure(proof: Proof, hosts: dict[str, Host]) -> Finding:
+    """Its hosts are those that saw the failure, who may all be victims."""
+    if wrong := [f for f in check_rows(proof.rows, proof.plan) if f.id == Cause.WRONG_VALUES]:
+        return replace(wrong[0], summary="the collective gave wrong values")
+    assert proof.fault is not None
+    finding = check_fault(proof.fault, proof.plan, [hosts[name] for name in proof.fault.hosts])
+    if proof.hung:
+        return replace(finding, summary=f"the job hung during: {proof.fault.stage}")
+    return finding
+
+
+def blame(failure: Finding, host: Host, uuid: str | None, how: str) -> Finding:
+    label = _label(host, uuid)
+    fix = failure.fix
+    if failure.id in (Cause.WRONG_VALUES, Cause.JOB_TIMEOUT):
+        log = on_host(host, "sudo dmesg | tail -50")
+        fix = f"Keep jobs off this {'GPU' if uuid else 'host'}, and read its kernel log: {log}"
+    return replace(
+        failure,
+        hosts=[host.name],
+        summary=f"with {f'GPU {label}' if label else 'this host'}, {failure.summary}",
+        evidence=[*filter(None, [uuid]), how, *failure.evidence[:4]],
+        fix=fix,
+        gpu=label,
+        left_out=[host.name],
+    )
+
+
+def blame_link(failure: Finding, names: list[str]) -> Finding:
+    fix = failure.fix
+    if failure.id in (Cause.WRONG_VALUES, Cause.JOB_TIMEOUT):
+        fix = "Check the NICs, cables and switches between them, or test each with a third host"
+    evidence = ["they failed together twice, and each passed without the other", *failure.evidence]
+    summary = f"between these two, {failure.summary}"
+    return replace(failure, hosts=names, summary=summary, evidence=evidence[:5], fix=fix)
+
+
+def blame_nobody(failure: Finding, rounds: int) -> Finding:
+    evidence = [f"{rounds} rounds of smaller tests singled out no host", *failure.evidence]
+    if failure.id not in (Cause.WRONG_VALUES, Cause.JOB_TIMEOUT):
+        return replace(failure, evidence=evidence)
+    fix = "Look at what the hosts share: the switch, and NCCL's settings, with NCCL_DEBUG=INFO"
+    return replace(failure, hosts=[], evidence=evidence, fix=fix)
+
+
+def blame_slow(host: Host, uuid: str | None, slowness: Slowness, interface: str) -> Finding:
+    label = _label(host, uuid)
+    look = "nvidia-smi topo -m; ibstat" if uuid else f"ethtool {interface}; ip -s link; ibstat"
+    return Finding(
+        Cause.SLOW_GPU if uuid else Cause.SLOW_HOST,
+        "fail",
+        [host.name],
+        f"with {f'GPU {label}' if label else 'this host'}, all-reduce is slow",
+        [
+            *filter(None, [uuid]),
+            f"at best {slowness.best:.3g} GB/s in three runs beside good partners, "
+            f"which reach {slowness.usual:.3g} without it",
+        ],
+        f"Check its links, cables and switch ports: {on_host(host, look)}",
+        gpu=label,
+        left_out=[host.name],
+    )
+
+
+def _label(host: Host, uuid: str | None) -> str | None:
+    return next((gpu.label for gpu in host.known.gpus if uuid and gpu.uuid == uuid), None)

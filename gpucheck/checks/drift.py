@@ -1,0 +1,90 @@
+"""Hosts that differ from the rest in what should be the same."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from gpucheck.checks.commands import on_host
+from gpucheck.checks.peers import usual
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.network import Endpoint
+from gpucheck.model.units import counted
+from gpucheck.planner.devices import visibility
+
+# These name a host's own devices and files, or only change what is logged.
+_PER_HOST_SETTINGS = (
+    *("NCCL_SOCKET_IFNAME", "NCCL_OOB_NET_IFNAME", "NCCL_IB_HCA", "NCCL_IB_GID_INDEX"),
+    *("NCCL_HOSTID", "NCCL_CONF_FILE", "NCCL_TOPO_", "NCCL_DEBUG"),
+    *("NCCL_HOME", "NCCL_ROOT", "NCCL_VERSION", "NCCL_COMM_ID"),
+)
+
+
+def check_drift(hosts: list[Host]) -> Iterator[Finding]:
+    with_gpus = [host for host in hosts if host.known.gpus]
+    drivers = {host.name: host.known.driver.version for host in with_gpus}
+    yield from _differences(Cause.VERSION_DRIFT, "the driver", drivers, "Install one version")
+    cupys = {host.name: host.known.software.cupy_version for host in with_gpus}
+    yield from _differences(Cause.VERSION_DRIFT, "CuPy", cupys, "Install one version")
+    models = {
+        host.name: " + ".join(sorted({g.name for g in visibility(host.known).gpus if g.name}))
+        for host in with_gpus
+    }
+    advice = "A job runs at the slowest GPU's pace; use one model"
+    yield from _differences(Cause.GPU_MODEL_DRIFT, "the GPU model", models, advice)
+
+    systems = {host.name: host.known.system for host in hosts if host.known.system}
+    plugins = {name: "present" if s.has_net_plugin else "absent" for name, s in systems.items()}
+    cause = Cause.NCCL_SETTINGS_DRIFT
+    yield from _differences(cause, "libnccl-net.so", plugins, "Have it, or do without it,")
+    for setting in sorted({key for system in systems.values() for key in system.nccl_settings}):
+        if not setting.startswith(_PER_HOST_SETTINGS):
+            values = {name: s.nccl_settings.get(setting) or "unset" for name, s in systems.items()}
+            advice = "Give it one value, in shell start-up files and nccl.conf,"
+            yield from _differences(cause, setting, values, advice)
+
+
+def check_links(hosts: list[Host], endpoints: dict[str, list[Endpoint]]) -> Iterator[Finding]:
+    """The planned NICs. A virtual one gives no speed."""
+    planned = [
+        (host, nic)
+        for host in hosts
+        if host.name in endpoints
+        for nic in host.known.nics
+        if nic.name == endpoints[host.name][0].interface
+    ]
+    usual_mtu = usual(nic.mtu for _, nic in planned) if planned else 0
+    speeds = [nic.speed_mbit_s for _, nic in planned if nic.speed_mbit_s]
+    usual_mbit_s = usual(speeds) if speeds else 0
+    for host, nic in planned:
+        if nic.mtu != usual_mtu:
+            summary = f"{nic.name} has MTU {nic.mtu}; other hosts have {usual_mtu}"
+            fix = on_host(host, f"sudo ip link set {nic.name} mtu {usual_mtu}")
+            yield Finding(Cause.MTU_MISMATCH, "warn", [host.name], summary, fix=fix)
+        if nic.speed_mbit_s and nic.speed_mbit_s < usual_mbit_s:
+            own, others = nic.speed_mbit_s / 1000, usual_mbit_s / 1000
+            summary = f"{nic.name} is linked at {own:g} Gb/s; other hosts, at {others:g}"
+            fix = f"Check its cable and switch port: {on_host(host, f'ethtool {nic.name}')}"
+            yield Finding(Cause.LINK_SPEED_DRIFT, "warn", [host.name], summary, fix=fix)
+
+
+def _differences(
+    cause: Cause, what: str, values: dict[str, str | None] | dict[str, str], advice: str
+) -> Iterator[Finding]:
+    names_by_value = defaultdict(list)
+    for name, value in values.items():
+        if value:  # what could not be read has a finding of its own
+            names_by_value[value].append(name)
+    if len(names_by_value) < 2:
+        return
+    (common, most), (_, next_most) = Counter(filter(None, values.values())).most_common(2)
+    fix = f"{advice} on every host"
+    if most == next_most:  # no side is the odd one
+        names = [name for own in names_by_value.values() for name in own]
+        sides = [f"{value} on {own[0]}" for value, own in list(names_by_value.items())[:4]]
+        yield Finding(cause, "warn", names, f"{what} differs: {', '.join(sides)}", fix=fix)
+        return
+    for value, names in names_by_value.items():
+        if value != common:
+            summary = f"{what} is {value}, but {common} on {counted(most, 'other host')}"
+            yield Finding(cause, "warn", names, summary, fix=fix)

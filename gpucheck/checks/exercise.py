@@ -1,0 +1,131 @@
+"""What each GPU's exercise showed: speed beside its peers, state under load, and copies."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpucheck.checks.commands import on_host
+from gpucheck.checks.gpu_health import COOLING, heat, throttled_by
+from gpucheck.checks.gpu_peers import RESEAT
+from gpucheck.checks.objection import Objection
+from gpucheck.checks.peers import Card, cards, grouped
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Gpu, Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.policy import Policy, Thresholds
+from gpucheck.model.trial import Figures, Load, PeerCopy
+
+_SAMPLES_TO_BE_SUSTAINED = 3
+P2P_FIX = "Turn ACS off or boot with iommu=pt; until then, export NCCL_P2P_DISABLE=1"
+
+
+class _Measure(NamedTuple):
+    field: str  # of Figures, and of Expectations where there is one
+    words: str
+    unit: str
+    advice: str
+    is_a_link: bool = False
+
+
+_MEASURES = (
+    _Measure("matmul_tflop_s", "multiplies matrices", "TFLOP/s", COOLING),
+    _Measure("memory_gb_s", "copies within its memory", "GB/s", COOLING),
+    _Measure("host_to_device_gb_s", "copies from the host", "GB/s", RESEAT, is_a_link=True),
+)
+
+
+def check_speeds(hosts: list[Host], policy: Policy) -> Iterator[Finding]:
+    """Each GPU counts with its best trial. One that another process shares is not judged."""
+    timed = [(h, g) for h, g in cards(hosts) if _figures(h, g) and not g.process_ids]
+    for measure in _MEASURES:
+        # The slot limits a copy from the host, and does nothing to the rest.
+        def kind(card: Card, by_slot: bool = measure.is_a_link) -> object:
+            gpu = card[1]
+            return gpu.name, by_slot and (gpu.pcie_generation, gpu.pcie_lanes_now)
+
+        for alike in grouped(timed, kind):
+            yield from _slow_among(alike, measure, policy)
+    for host, gpu in (alike[0] for alike in grouped(timed, _model) if len(alike) == 1):
+        summary = f"GPU {gpu.label} has no peer of its model to compare its speed with"
+        yield Finding(Cause.SLOW_GPU, "skip", [host.name], summary, gpu=gpu.label)
+
+
+def check_loads(hosts: list[Host], thresholds: Thresholds) -> Iterator[Finding]:
+    for host, gpu in cards(hosts):
+        if figures := _figures(host, gpu):
+            objections = _under_load(gpu, figures[0].load, thresholds)
+            yield from (objection.against(host, gpu) for objection in objections)
+
+
+def check_peer_copies(host: Host) -> Iterator[Finding]:
+    if (tested := host.peer_copies) is None:
+        return
+    labels = {gpu.uuid: gpu.label for gpu in host.known.gpus}
+    bad = [copy for copy in tested.copies if copy.wrong != 0]
+    if tested.finished and not bad:
+        return
+    ending = tested.error or "it hung"
+    evidence = [
+        f"{labels[copy.source]} -> {labels[copy.target]}: "
+        + (f"{copy.wrong} words arrived wrong" if copy.wrong else ending)
+        for copy in bad[:4]
+    ]
+    summary, gpu, fix = "direct copies between its GPUs fail", None, P2P_FIX
+    if tested.finished and (uuid := _common_gpu(bad, tested.copies)):
+        gpu = labels[uuid]
+        summary = f"direct copies with GPU {gpu} arrive wrong; those among the others do not"
+        fix = f"Reset and reseat it: {on_host(host, f'sudo nvidia-smi --gpu-reset -i {uuid}')}"
+    names = [host.name]
+    yield Finding(Cause.P2P_BLOCKED, "fail", names, summary, evidence or [ending], fix, gpu, names)
+
+
+def _model(card: Card) -> str | None:
+    return card[1].name
+
+
+def _figures(host: Host, gpu: Gpu) -> list[Figures]:
+    return [trial.figures for trial in host.trials if trial.uuid == gpu.uuid and trial.figures]
+
+
+def _slow_among(alike: list[Card], measure: _Measure, policy: Policy) -> Iterator[Finding]:
+    speeds = [max(getattr(one, measure.field) for one in _figures(*card)) for card in alike]
+    # Nothing makes a GPU too fast, so a high rank is safe, and still works if most are slow.
+    peers = sorted(speeds)[3 * len(speeds) // 4]
+    limits = policy.thresholds
+    ratio = limits.slow_link_ratio if measure.is_a_link else limits.slow_gpu_ratio
+    expected = getattr(policy.expect, measure.field, None) or 0
+    for (host, gpu), speed in zip(alike, speeds, strict=True):
+        if speed < max(ratio * peers, expected):
+            wanted = f"the policy expects {expected:g}"
+            wanted = wanted if speed < expected else f"its peers reach {peers:.4g}"
+            predicate = f"{measure.words} at {speed:.4g} {measure.unit}; {wanted}"
+            yield Objection(Cause.SLOW_GPU, "fail", predicate, "", measure.advice).against(
+                host, gpu
+            )
+
+
+def _under_load(gpu: Gpu, load: Load, thresholds: Thresholds) -> Iterator[Objection]:
+    why = throttled_by(load.clock_reasons)
+    if load.slowdown_samples >= max(_SAMPLES_TO_BE_SUSTAINED, load.samples / 10):
+        share = f"{load.slowdown_samples / load.samples:.0%}"
+        predicate = f"was slowed by {why or 'its hardware'} for {share} of the time under load"
+        yield Objection(Cause.GPU_THROTTLED, "fail", predicate, "", COOLING)
+    elif why:
+        yield Objection(Cause.GPU_THROTTLED, "warn", f"was slowed by {why} under load", "", COOLING)
+    if load.hottest_c and gpu.temperature_c:
+        yield from heat("core", (load.hottest_c, gpu.temperature_c[1]), thresholds)
+    if load.pcie_generation and load.pcie_generation < (gpu.pcie_generation or 0):
+        predicate = (
+            f"copies at PCIe generation {load.pcie_generation}, "
+            f"where card and slot allow {gpu.pcie_generation}"
+        )
+        yield Objection(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
+
+
+def _common_gpu(bad: list[PeerCopy], copies: list[PeerCopy]) -> str | None:
+    """The one GPU that is in every bad copy, if the others work without it."""
+    counts = Counter(uuid for copy in bad for uuid in (copy.source, copy.target))
+    common = [uuid for uuid, count in counts.items() if count == len(bad)]
+    if len(common) == 1 and any(common[0] not in (copy.source, copy.target) for copy in copies):
+        return common[0]
+    return None

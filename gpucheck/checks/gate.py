@@ -1,0 +1,86 @@
+"""The policy: which findings count, and what preflight makes of those that do."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from gpucheck.checks.request import check_strict
+from gpucheck.model.causes import Cause
+from gpucheck.model.findings import Finding, overall_status
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Plan
+from gpucheck.model.policy import Policy
+
+# Opinions about a device that can still work. Ignoring one lets the device take the tests.
+_OVERRULABLE = frozenset(
+    {
+        *(Cause.GPU_ECC, Cause.GPU_XID, Cause.GPU_MEMORY_WORN, Cause.GPU_NEEDS_RECOVERY),
+        *(Cause.GPU_HOT, Cause.GPU_THROTTLED, Cause.NVLINK_ERROR, Cause.UNEXPECTED_GPUS),
+        *(Cause.SLOW_GPU, Cause.SLOW_HOST),
+    }
+)
+# With one of these ignored, exit 0 would not mean that the job can run.
+NEVER_IGNORED = frozenset(
+    {
+        *(Cause.BAD_INPUT, Cause.STRICT, Cause.INTERRUPTED, Cause.NO_GPU),
+        *(Cause.TOO_FEW_GPUS, Cause.TOO_MANY_GPUS_REQUESTED, Cause.GPU_TRIAL_FAILED),
+        *(Cause.WRONG_VALUES, Cause.JOB_TIMEOUT, Cause.MPI_DAEMON_DIED, Cause.P2P_BLOCKED),
+        *(Cause.RANK_FAILED, Cause.RANK_DIED, Cause.RANK_STOPPED),
+        *(Cause.SHM_BLOCKED, Cause.RDMA_BLOCKED),
+    }
+)
+
+
+def apply_ignores(findings: Iterable[Finding], policy: Policy) -> Iterator[Finding]:
+    for finding in findings:
+        if finding.id in policy.ignore and finding.is_problem:
+            left_out = [] if finding.id in _OVERRULABLE else finding.left_out
+            yield replace(finding, status="skip", ignored=finding.status, left_out=left_out)
+        else:
+            yield finding
+
+
+def apply_gate(
+    findings: list[Finding], proven: Plan | None, options: Options, *, allow_cpu: bool
+) -> list[Finding]:
+    """`proven` is the plan that passed, which has already been held to --min-gpus."""
+    if proven and options.min_gpus:
+        planned = {host.name for host in proven.hosts}
+        judged = [_forgive(finding, planned) for finding in findings]
+    else:
+        judged = [_insist(finding) for finding in findings]
+        if out := [name for f in judged if f.ignored for name in f.left_out]:
+            summary = "ignored findings still leave devices out"
+            fix = "Give --min-gpus N to accept a smaller cluster"
+            judged.append(
+                Finding(Cause.TOO_FEW_GPUS, "fail", [*dict.fromkeys(out)], summary, [], fix)
+            )
+    if not allow_cpu:
+        judged = [_require_gpu(finding) for finding in judged]
+    if not proven and not options.dry_run and overall_status(judged) in ("pass", "warn"):
+        summary = "no collective has passed, so nothing is proven"
+        judged.append(Finding(Cause.TOO_FEW_GPUS, "fail", [], summary, fix="Mend what is ignored"))
+    if overall_status(judged) == "warn":
+        judged += check_strict(judged, options)
+    return judged
+
+
+def _forgive(finding: Finding, planned: set[str]) -> Finding:
+    is_outside = finding.left_out or (finding.hosts and planned.isdisjoint(finding.hosts))
+    if not (finding.is_problem and is_outside):
+        return finding
+    return replace(finding, status="warn", summary=f"{finding.summary} (left out, by --min-gpus)")
+
+
+def _insist(finding: Finding) -> Finding:
+    if not (finding.left_out and finding.status == "warn"):
+        return finding
+    summary = f"{finding.summary} (left out, and --min-gpus does not allow it)"
+    return replace(finding, status="fail", summary=summary)
+
+
+def _require_gpu(finding: Finding) -> Finding:
+    if (finding.id, finding.status) != (Cause.NO_GPU, "skip"):
+        return finding
+    fix = "Run it where `nvidia-smi -L` lists a GPU, or give --allow-cpu to test only the network"
+    return replace(finding, status="fail", fix=fix)

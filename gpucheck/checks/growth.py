@@ -1,0 +1,123 @@
+"""What changed during the run. A counter's total says little: it may be years old."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpucheck.checks.commands import on_host
+from gpucheck.checks.gpu_peers import RESEAT
+from gpucheck.checks.gpus import check_gpus
+from gpucheck.checks.kernel_log import check_kernel_log
+from gpucheck.checks.objection import Objection, reset_command
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Gpu, Host, RdmaPort
+from gpucheck.model.findings import Finding, Status
+from gpucheck.model.options import Options
+from gpucheck.model.policy import Thresholds
+from gpucheck.planner.rdma import selected_ports, wants_rdma
+
+_MINUTE_S, _HOUR_S = 60, 3600
+_REPLAYS_PER_LANE_MINUTE = {3: 0.48, 4: 0.96, 5: 1.92, 6: 3.84}  # by PCIe generation
+# Counter, status, the count allowed in a period, and that period.
+_PORT_LIMITS: tuple[tuple[str, Status, int, int], ...] = (
+    ("link_downed", "fail", 0, 1),
+    ("local_link_integrity_errors", "fail", 0, 1),
+    ("excessive_buffer_overrun_errors", "fail", 0, 1),
+    ("rnr_nak_retry_err", "fail", 0, 1),
+    ("symbol_error", "fail", 120, _HOUR_S),
+    ("symbol_error", "warn", 10, 1),
+    ("link_error_recovery", "warn", 5, _MINUTE_S),
+    ("port_rcv_errors", "warn", 10, 1),
+    ("port_xmit_discards", "warn", 100, 1),
+    ("local_ack_timeout_err", "warn", 1, 1),
+)
+
+
+def check_growth(host: Host, options: Options) -> Iterator[Finding]:
+    if (later := host.reread) is None:
+        return
+    facts, thresholds = host.known, options.policy.thresholds
+    elapsed_s = later.clock_s - facts.clock_s
+    again = {gpu.index: gpu for gpu in later.gpus}
+    gpus = [_same_card(gpu, again.get(gpu.index, gpu)) for gpu in facts.gpus]
+    now = replace(host, facts=replace(facts, gpus=gpus, kernel_log=later.kernel_log))
+    known = {(found.id, found.gpu, found.status) for found in _state(host, options)}
+    for found in _state(now, options):
+        # The run's own processes may still be listed.
+        is_news = found.is_problem and found.id != Cause.GPU_BUSY
+        if is_news and (found.id, found.gpu, found.status) not in known:
+            yield replace(found, summary=f"during the run: {found.summary}")
+
+    for before, after in zip(facts.gpus, gpus, strict=True):
+        objections = _gpu_counters(before, after, elapsed_s, thresholds)
+        yield from (objection.against(host, before) for objection in objections)
+    ports = {port.name: port for port in later.rdma_ports}
+    for port in selected_ports(facts) if wants_rdma(facts) else []:
+        if port.active:
+            yield from _port_counters(host, port, ports.get(port.name), elapsed_s)
+
+
+def _same_card(before: Gpu, after: Gpu) -> Gpu:
+    """One that no longer opens cannot say who it is."""
+    return replace(after, uuid=before.uuid, pci=before.pci, name=before.name)
+
+
+def _state(host: Host, options: Options) -> Iterator[Finding]:
+    yield from check_gpus(host, options)
+    yield from check_kernel_log(host, options.policy.thresholds)
+
+
+def _allowed(count: float, period_s: float, elapsed_s: float) -> float:
+    """A short run gets a whole period's share, or one stray error would be a huge rate."""
+    return count * max(1.0, elapsed_s / period_s)
+
+
+def _gpu_counters(
+    before: Gpu, after: Gpu, elapsed_s: float, thresholds: Thresholds
+) -> Iterator[Objection]:
+    def growth(field: str) -> int:
+        old, new = getattr(before, field), getattr(after, field)
+        return 0 if old is None or new is None else int(new - old)
+
+    within = f"in {elapsed_s:.0f} s"
+    if (grown := growth("corrected_ecc_errors")) > 0:
+        predicate = f"corrected {grown} new ECC errors {within}"
+        advice = "Watch it, and replace it if they keep coming"
+        yield Objection(Cause.GPU_ECC, "warn", predicate, "", advice)
+    per_lane = _REPLAYS_PER_LANE_MINUTE[min(6, max(3, before.pcie_generation or 3))]
+    allowed = _allowed(per_lane * (before.pcie_lanes or 16), _MINUTE_S, elapsed_s)
+    if (grown := growth("pcie_replays")) > allowed:
+        predicate = f"replayed {grown} PCIe packets {within}; up to {allowed:.0f} is normal"
+        yield Objection(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
+    mend = reset_command(before), "Reset it, and have it serviced if this recurs"
+    allowed = _allowed(thresholds.nvlink_crc_errors_per_s, 1, elapsed_s)
+    if (grown := growth("nvlink_recoveries")) > 0:
+        yield Objection(
+            Cause.NVLINK_ERROR, "fail", f"had {grown} NVLink recoveries {within}", *mend
+        )
+    elif (grown := growth("nvlink_crc_errors")) > allowed:
+        yield Objection(
+            Cause.NVLINK_ERROR, "warn", f"had {grown} NVLink CRC errors {within}", *mend
+        )
+
+
+def _port_counters(
+    host: Host, before: RdmaPort, after: RdmaPort | None, elapsed_s: float
+) -> Iterator[Finding]:
+    look = on_host(host, "ibstat " + before.name.replace(":", " "))
+    names, fix = [host.name], f"Clean or replace its cable, and check the switch port: {look}"
+    if after is None or not after.active:
+        summary = f"{before.name} went down during the run"
+        yield Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, fix=fix)
+        return
+    excess = [
+        (status, f"{counter} grew by {grown}")
+        for counter, status, count, period_s in _PORT_LIMITS
+        if counter in before.counters
+        and (grown := after.counters.get(counter, 0) - before.counters[counter])
+        > _allowed(count, period_s, elapsed_s)
+    ]
+    if excess:
+        evidence = list(dict.fromkeys(f"{words} in {elapsed_s:.0f} s" for _, words in excess))
+        summary = f"{before.name} counted new errors during the run"
+        yield Finding(Cause.RDMA_ERRORS, excess[0][0], names, summary, evidence, fix)

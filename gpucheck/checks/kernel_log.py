@@ -1,0 +1,94 @@
+"""Xids, and what else the kernel has said about GPUs, switches and NICs."""
+
+import re
+from collections.abc import Iterator
+
+from gpucheck.checks.commands import on_host
+from gpucheck.checks.peers import grouped
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host, KernelLine
+from gpucheck.model.findings import Finding, Status
+from gpucheck.model.policy import Thresholds
+from gpucheck.model.xid import APPLICATION, Xid, parse_xid
+from gpucheck.planner.devices import unclaimed_pci_gpus, visibility
+
+_DRIVER_LOADED = "NVRM: loading NVIDIA UNIX"
+_PROGRAMS_TO_SUSPECT_A_GPU = 3
+_OTHER_MESSAGES: tuple[tuple[str, Cause, Status, str, str], ...] = (
+    (
+        r"SXid .*(?<!-)\bFatal\b",
+        Cause.NVLINK_ERROR,
+        "fail",
+        "an NVSwitch reported a fatal error",
+        "Reboot, and have the board serviced if this recurs",
+    ),
+    (
+        "mlx5.*insufficient power",
+        Cause.NIC_FAULT,
+        "warn",
+        "an RDMA NIC's slot gives it too little power",
+        "Move it to another slot",
+    ),
+    ("mlx5.*High Temperature", Cause.NIC_FAULT, "warn", "an RDMA NIC is too hot", "Check airflow"),
+    ("segfault at .* in libnccl", Cause.RANK_DIED, "skip", "an earlier job crashed in NCCL", ""),
+)
+
+
+def check_kernel_log(host: Host, thresholds: Thresholds) -> Iterator[Finding]:
+    facts = host.known
+    if facts.kernel_log is None:
+        if facts.system:
+            summary = "Xids were not checked, as the kernel log is closed to this user"
+            yield Finding(Cause.KERNEL_LOG_CLOSED, "skip", [host.name], summary)
+        return
+    loads = [i for i, line in enumerate(facts.kernel_log) if _DRIVER_LOADED in line.text]
+    lines = facts.kernel_log[max(loads, default=0) :]
+    # A reset leaves no line, so age has to stand in for it.
+    lookback_s = thresholds.xid_lookback_hours * 3600
+    yield from _xids(host, lines, lookback_s)
+    for pattern, cause, status, summary, fix in _OTHER_MESSAGES:
+        recent = [x for x in lines if x.age_s <= lookback_s and re.search(pattern, x.text)]
+        if recent:
+            names = [host.name]
+            left_out = names if status == "fail" else []
+            yield Finding(cause, status, names, summary, [_dated(recent[-1])], fix, None, left_out)
+
+
+def _xids(host: Host, lines: list[KernelLine], lookback_s: float) -> Iterator[Finding]:
+    if not lines:
+        return
+    # The log is the whole machine's: it also has GPUs that were given to other jobs.
+    addresses = [gpu.pci for gpu in visibility(host.known).gpus] + unclaimed_pci_gpus(host.known)
+    ours = {address.partition(".")[0]: address for address in addresses if address}
+    xids = [(xid, line) for line in lines if (xid := parse_xid(line.text)) and xid.bus in ours]
+    for alike in grouped(xids, lambda entry: (entry[0].bus, entry[0].kind)):
+        xid, line = alike[-1]
+        status, meaning, advice = xid.kind.status, xid.kind.meaning, xid.kind.advice
+        if line.age_s > lookback_s:
+            status, meaning = "skip", f"{meaning}, but over {lookback_s / 3600:g} h ago"
+        elif xid.kind == APPLICATION and _fails_many_programs(alike, xids):
+            status, meaning = "warn", "in several programs, and on this GPU alone"
+            advice = "Run `gpucheck preflight --level long` on it"
+        numbers = ", ".join(dict.fromkeys(str(one.number) for one, _ in alike))
+        yield Finding(
+            xid.kind.cause,
+            status,
+            [host.name],
+            f"GPU {ours[xid.bus]} logged Xid {numbers}: {meaning}",
+            [_dated(line)],
+            f"{advice}. The log: {on_host(host, 'sudo dmesg -T | grep NVRM')}" * (status != "skip"),
+            gpu=ours[xid.bus],
+            left_out=[host.name] if status == "fail" else [],
+        )
+
+
+def _fails_many_programs(
+    own: list[tuple[Xid, KernelLine]], everyones: list[tuple[Xid, KernelLine]]
+) -> bool:
+    programs = {name for _, line in own for name in re.findall(r"name=([^,<]+)", line.text)}
+    is_alone = sum(xid.kind == APPLICATION for xid, _ in everyones) == len(own)
+    return is_alone and len(programs) >= _PROGRAMS_TO_SUSPECT_A_GPU
+
+
+def _dated(line: KernelLine) -> str:
+    return f"{line.age_s / 60:.0f} min ago: {line.text}"

@@ -1,0 +1,34 @@
+"""What timed TCP says about each network. These only warn: the job may travel over RDMA."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from gpucheck.checks.commands import on_host
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.network import Network
+from gpucheck.planner.search import Slowness
+
+
+def slow_on_network(host: Host, network: Network, slowness: Slowness) -> Finding:
+    interface = network.endpoints[host.name].interface
+    look = on_host(host, f"ethtool {interface}; tc qdisc show dev {interface}")
+    return Finding(
+        Cause.SLOW_HOST,
+        "warn",
+        [host.name],
+        f"on {network.name}, TCP with this host is slow",
+        [f"at best {slowness.best:.3g} Gb/s; other hosts reach {slowness.usual:.3g}"],
+        f"Check its cable and switch port: {look}",
+    )
+
+
+def check_slow_networks(networks: list[Network], slow_ratio: float) -> Iterator[Finding]:
+    """A note, since a management network is slower by design."""
+    speeds = {n.name: median(hop.gbit_s for hop in n.hops) for n in networks if n.hops}
+    fastest = max(speeds, key=speeds.__getitem__, default="")
+    for name, gbit_s in speeds.items():
+        if gbit_s < slow_ratio * speeds[fastest]:
+            summary = f"{name} carries {gbit_s:.3g} Gb/s; {fastest} carries {speeds[fastest]:.3g}"
+            yield Finding(Cause.SLOW_NETWORK, "skip", [], summary)

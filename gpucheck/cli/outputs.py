@@ -1,0 +1,56 @@
+"""Writing a report to the files that were asked for, and to GitHub when run there."""
+
+import os
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpucheck.api.files import is_writable, write_atomically
+from gpucheck.cli.output_options import FORMATS
+from gpucheck.model.causes import Cause
+from gpucheck.model.errors import InputError
+from gpucheck.model.findings import Finding
+from gpucheck.model.report import Report
+from gpucheck.render.github import annotations
+from gpucheck.render.markdown import to_markdown
+
+
+class Outputs:
+    def __init__(self, flags: dict[str, Any], inputs: list[str | None]) -> None:
+        """Takes its own flags, and checks them now so that a slip does not cost a run."""
+        self._paths = {name: path for name in FORMATS if (path := flags.pop(name)) is not None}
+        self._keep_stdout_clean = flags["as_json"]
+        taken = {os.path.realpath(path) for path in inputs if path}
+        for name, path in self._paths.items():
+            if not is_writable(path):
+                raise InputError(f"--{name} {path}: a file cannot be written there")
+            if (real := os.path.realpath(path)) in taken and not path.startswith("/dev/"):
+                raise InputError(f"--{name} {path}: this command already uses that file")
+            taken.add(real)
+
+    def write(self, report: Report) -> list[Finding]:
+        """Gives a finding for each file that could not be written."""
+        failures = []
+        for name, path in self._paths.items():
+            # Loaded by name, so that only the libraries in use are imported.
+            render = pkgutil.resolve_name(f"gpucheck.render.{name}:to_{name}")
+            try:
+                write_atomically(path, render(report))
+            except OSError as error:
+                summary = f"--{name} {path}: {error.strerror}"
+                failures.append(Finding(Cause.BAD_INPUT, "fail", [], summary))
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            self._tell_github(report)
+        return failures
+
+    def _tell_github(self, report: Report) -> None:
+        for command in annotations(report):
+            click.echo(command, err=self._keep_stdout_clean)
+        if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+            try:
+                with Path(path).open("a", encoding="utf-8") as summary:
+                    summary.write(to_markdown(report))
+            except OSError as error:  # a container may lack the runner's folder
+                click.echo(f"gpucheck: no step summary: {error.strerror}", err=True)

@@ -1,0 +1,41 @@
+"""gpucheck preflight."""
+
+from typing import Any
+
+import click
+
+from gpucheck.cli.cluster_options import cluster_options, seconds
+from gpucheck.cli.output_options import output_options
+
+
+@click.command(short_help="The CI gate: every check, a checked collective, and the culprit.")
+@click.option(
+    "--level",
+    type=click.Choice(["quick", "standard", "long"], case_sensitive=False),
+    help="About 10 s, about 60 s, or a burn-in. [default: standard]",
+)
+@click.option(
+    "--duration",
+    "duration_s",
+    type=float,
+    metavar="SECONDS",
+    callback=seconds,
+    help="The length of the burn-in; implies --level long. [default: 600]",
+)
+@click.option("--allow-cpu", is_flag=True, help="Pass without GPUs, testing hosts and network.")
+@click.option("--policy", metavar="FILE", help="Thresholds, expectations and ignored ids, in TOML.")
+@output_options
+@cluster_options
+def preflight(**flags: Any) -> int:
+    """Run every check, test each GPU, and prove an all-reduce and a broadcast.
+
+    Exit 0 means that a job on these hosts will start and communicate. Otherwise, the host or GPU at
+    fault is named, with a fix. Anything left out fails the gate, unless --min-gpus is met.
+
+    \b
+    Example:
+      gpucheck preflight --hostfile hosts --level quick --junit preflight.xml
+    """
+    from gpucheck.cli.preflight_run import run_preflight
+
+    return run_preflight(flags)

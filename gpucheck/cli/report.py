@@ -1,0 +1,37 @@
+"""gpucheck report."""
+
+from typing import Any
+
+import click
+
+from gpucheck.cli.output_options import output_options
+from gpucheck.model.errors import InputError
+
+
+@click.command(short_help="Render a saved JSON report again.")
+@click.argument("file")
+@output_options
+@click.option("--json", "as_json", is_flag=True, help="Print only the report on stdout.")
+def report(file: str, **flags: Any) -> int:
+    """Render a report that --json saved; - is standard input.
+
+    The exit code is 0 once it is rendered, whatever the report says.
+
+    \b
+    Example:
+      gpucheck report preflight.json --html preflight.html
+    """
+    from gpucheck.api.files import read_report
+    from gpucheck.cli.outputs import Outputs
+    from gpucheck.render.document import to_json
+    from gpucheck.render.terminal import Terminal
+
+    path = "/dev/stdin" if file == "-" else file
+    outputs = Outputs(flags, inputs=[path])
+    saved = read_report(path)
+    if failures := outputs.write(saved):
+        raise InputError("; ".join(failure.summary for failure in failures))
+    Terminal(to_stderr=flags["as_json"], show_launch=False).replay(saved)
+    if flags["as_json"]:
+        click.echo(to_json(saved))
+    return 0

@@ -1,0 +1,176 @@
+"""Finding who is at fault, by testing in disjoint pairs. It serves for hosts and for GPUs.
+
+A search is a generator: it yields a round of pairs, which can all run at once, and is sent their
+outcomes. One good pair clears both of its members. A suspect is blamed only after it has failed
+repeatedly beside cleared partners.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from statistics import median_high
+from typing import Generic, NamedTuple, TypeVar
+
+U = TypeVar("U", bound=Hashable)
+R = TypeVar("R")
+
+_FAILURES_TO_BLAME = 2
+_SLOW_RUNS_TO_BLAME = 3  # noise slows a run far more often than it breaks one
+_LEAST_PAIRINGS = 3  # all there are for four, where two slow members can hide in any two
+
+
+class Outcome(NamedTuple):
+    passed: bool
+    speed: float = 0.0
+
+
+class Slowness(NamedTuple):
+    best: float
+    usual: float
+
+
+@dataclass
+class Verdict(Generic[U]):
+    cleared: list[U]
+    failing: list[U] = field(default_factory=list)
+    slow: dict[U, Slowness] = field(default_factory=dict)
+    broken_pairs: list[tuple[U, U]] = field(default_factory=list)  # each works with others
+
+
+Search = Generator[list[tuple[U, U]], list[Outcome], R]
+
+
+def find_culprits(
+    units: Sequence[U],
+    *,
+    slow_ratio: float = 0.0,
+    trusted: Sequence[U] = (),
+    pairings: int | None = None,
+) -> Search[U, Verdict[U]]:
+    """Screening stops once some pairs differ from others, unless `pairings` asks for a number.
+
+    With `trusted` partners, there is no screening. A `slow_ratio` of 0 lets any speed pass.
+    """
+    ledger = _Ledger(units, trusted, slow_ratio)
+    depth = len(units).bit_length()
+    screening = islice(round_robin(units), pairings or max(_LEAST_PAIRINGS, depth))
+    for pairs in [] if trusted else screening:
+        yield from ledger.test(pairs)
+        if not pairings and ledger.shows_a_difference():
+            break
+    # The cleared can double each round. Suspects beyond this are too many to be the odd ones.
+    for _ in range(2 * depth + _SLOW_RUNS_TO_BLAME):
+        if not (pairs := ledger.suspects_beside_cleared()):
+            break
+        yield from ledger.test(pairs)
+
+    verdict = Verdict(ledger.cleared())
+    blamed = [unit for unit, is_settled in ledger.suspects().items() if is_settled]
+    verdict.failing = [unit for unit in blamed if unit not in ledger.best]
+    if slow := [unit for unit in blamed if unit in ledger.best]:
+        # In case it is the good figures that were luck.
+        (control,) = yield [ledger.fastest_pair()]
+        usual = min(ledger.usual_speed(), control.speed)
+        bests = {unit: ledger.best[unit] for unit in slow}
+        verdict.slow = {u: Slowness(s, usual) for u, s in bests.items() if s < slow_ratio * usual}
+    if doubted := ledger.failed_pairs_of_cleared():
+        outcomes = yield doubted
+        verdict.broken_pairs = [p for p, o in zip(doubted, outcomes, strict=True) if not o.passed]
+    return verdict
+
+
+def round_robin(units: Sequence[U]) -> Iterator[list[tuple[U, U]]]:
+    """Rounds of disjoint pairs, in which every two meet once."""
+    count = len(units)
+    seats = count + count % 2  # whoever draws the spare seat sits the round out
+    ring = seats - 1
+    for turn in range(ring if count > 1 else 0):
+        facing = (((turn + step) % ring, (turn - step) % ring) for step in range(1, seats // 2))
+        places = [(turn, ring), *facing]
+        yield [(units[min(pair)], units[max(pair)]) for pair in places if max(pair) < count]
+
+
+def run_searches(
+    searches: Sequence[Search[U, R]], test: Callable[[list[tuple[U, U]]], list[Outcome]]
+) -> list[R]:
+    """Searches with no unit in common share their rounds."""
+    verdicts: dict[int, R] = {}
+    rounds: dict[int, list[tuple[U, U]]] = {}
+
+    def advance(position: int, outcomes: list[Outcome] | None) -> None:
+        search = searches[position]
+        try:
+            rounds[position] = next(search) if outcomes is None else search.send(outcomes)
+        except StopIteration as end:
+            verdicts[position] = end.value
+            rounds.pop(position, None)
+
+    for position in range(len(searches)):
+        advance(position, None)
+    while rounds:
+        outcomes = iter(test([pair for pairs in rounds.values() for pair in pairs]))
+        for position, pairs in list(rounds.items()):
+            advance(position, list(islice(outcomes, len(pairs))))
+    return [verdicts[position] for position in range(len(searches))]
+
+
+class _Ledger(Generic[U]):
+    def __init__(self, units: Sequence[U], trusted: Sequence[U], slow_ratio: float) -> None:
+        self.best: dict[U, float] = {}  # of each unit that has been in a passing pair
+        self._units, self._trusted, self._slow_ratio = units, trusted, slow_ratio
+        self._results: list[tuple[tuple[U, U], Outcome]] = []
+        self._partners: defaultdict[U, list[U]] = defaultdict(list)
+
+    def test(self, pairs: list[tuple[U, U]]) -> Search[U, None]:
+        outcomes = yield pairs
+        for pair, outcome in zip(pairs, outcomes, strict=True):
+            self._results.append((pair, outcome))
+            for unit, partner in (pair, pair[::-1]):
+                self._partners[unit].append(partner)
+                if outcome.passed:
+                    self.best[unit] = max(outcome.speed, self.best.get(unit, 0.0))
+
+    def usual_speed(self) -> float:
+        """What half of the units reach, so a few that are very fast make nobody slow."""
+        return median_high([self.best[unit] for unit in self._units if unit in self.best] or [0.0])
+
+    def cleared(self) -> list[U]:
+        least = self._slow_ratio * self.usual_speed()
+        return [*self._trusted, *(unit for unit in self._units if self.best.get(unit, -1) >= least)]
+
+    def shows_a_difference(self) -> bool:
+        cleared = set(self.cleared())
+        return bool(cleared) and not cleared.issuperset(self._partners)
+
+    def suspects(self) -> dict[U, bool]:
+        """Each unit that is not cleared, and whether it has been tested enough to be blamed."""
+        cleared = set(self.cleared())
+        return {
+            unit: sum(partner in cleared for partner in self._partners.get(unit, []))
+            >= (_SLOW_RUNS_TO_BLAME if unit in self.best else _FAILURES_TO_BLAME)
+            for unit in self._units
+            if unit not in cleared
+        }
+
+    def suspects_beside_cleared(self) -> list[tuple[U, U]]:
+        # Trusted partners are chosen for where they are, so no other will do.
+        free, pairs = deque(self._trusted or self.cleared()), []
+        for suspect, is_settled in self.suspects().items():
+            if free and not is_settled:
+                met = self._partners[suspect]
+                # A new partner where there is one, or the fault could be that partner's.
+                free.rotate(-next((i for i, unit in enumerate(free) if unit not in met), 0))
+                pairs.append((free.popleft(), suspect))
+        return pairs
+
+    def fastest_pair(self) -> tuple[U, U]:
+        return max(self._results, key=lambda result: result[1])[0]
+
+    def failed_pairs_of_cleared(self) -> list[tuple[U, U]]:
+        free, pairs = set(self.cleared()), []
+        for pair, outcome in self._results:
+            if not outcome.passed and free.issuperset(pair):
+                free.difference_update(pair)
+                pairs.append(pair)
+        return pairs

@@ -1,0 +1,60 @@
+"""What the kernel has said about GPUs and RDMA NICs since boot."""
+
+import contextlib
+import os
+import re
+import subprocess
+import time
+from collections import Counter
+
+import msgspec
+
+from gpucheck.model.facts import KernelLine
+
+_RELEVANT = re.compile("NVRM|SXid|libnccl|mlx5.*(insufficient power|High Temperature)")
+_RECORD = re.compile(r"^\d+,\d+,(\d+),[^;]*;(.*)", re.MULTILINE)
+# A flood of one message must not push out another. An Xid's GPU and number are in this prefix.
+_KIND_CHARACTERS, _KEPT_OF_A_KIND = 36, 8
+_JOURNAL = ("journalctl", "-k", "-b", "-q", "-n", "50000", "-o", "json", "--output-fields=MESSAGE")
+
+Records = list[tuple[int, str]]  # microseconds since boot, and the message
+
+
+class _JournalEntry(msgspec.Struct):
+    microseconds: int = msgspec.field(name="__MONOTONIC_TIMESTAMP")
+    message: str | list[int] | None = msgspec.field(name="MESSAGE", default=None)
+
+
+def read_kernel_log(timeout_s: float) -> list[KernelLine] | None:
+    """Many systems close dmesg to users, and some of those leave the journal open."""
+    records = _from_ring_buffer() or _from_journal(timeout_s)
+    if not records:
+        return None
+    now_s, kinds, kept = time.monotonic(), Counter[str](), []
+    for microseconds, text in reversed(records):
+        kinds[text[:_KIND_CHARACTERS]] += 1
+        if _RELEVANT.search(text) and kinds[text[:_KIND_CHARACTERS]] <= _KEPT_OF_A_KIND:
+            one_line = " ".join(text.replace(r"\x0a", " ").split())
+            kept.append(KernelLine(max(0.0, round(now_s - microseconds / 1e6, 1)), one_line[:400]))
+    return kept[::-1]
+
+
+def _from_ring_buffer() -> Records:
+    parts = []
+    with contextlib.suppress(OSError), open("/dev/kmsg", "rb", buffering=0) as log:  # noqa: PTH123
+        os.set_blocking(log.fileno(), False)
+        while part := log.read(1 << 16):
+            parts.append(part)
+    text = b"".join(parts).decode(errors="replace")
+    return [(int(microseconds), message) for microseconds, message in _RECORD.findall(text)]
+
+
+def _from_journal(timeout_s: float) -> Records:
+    try:
+        done = subprocess.run(
+            _JOURNAL, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s, check=True
+        )
+        entries = msgspec.json.Decoder(_JournalEntry, strict=False).decode_lines(done.stdout)
+    except (OSError, subprocess.SubprocessError, msgspec.DecodeError):
+        return []
+    return [(e.microseconds, e.message) for e in entries if isinstance(e.message, str)]

@@ -1,0 +1,46 @@
+"""Equal findings on many hosts, as one."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from gpucheck.model.findings import Finding, worst_first
+from gpucheck.model.hostnames import fold
+
+
+class Folded(NamedTuple):
+    first: Finding
+    names: list[str]
+    fix_label: str  # says whose fix it is, where each host has its own
+
+    @property
+    def hosts(self) -> str:
+        return fold(self.names)
+
+    @property
+    def status(self) -> str:
+        return "ignored" if self.first.ignored else self.first.status
+
+    @property
+    def headline(self) -> str:
+        return f"{self.hosts}: {self.first.summary}" if self.names else self.first.summary
+
+    @property
+    def evidence(self) -> list[str]:
+        return self.first.evidence if self.first.is_problem or self.first.ignored else []
+
+    @property
+    def details(self) -> list[str]:
+        return self.evidence + [f"{self.fix_label}: {self.first.fix}"] * bool(self.first.fix)
+
+
+def fold_findings(findings: list[Finding]) -> list[Folded]:
+    alike = defaultdict(list)
+    for finding in worst_first(findings):
+        alike[finding.status, finding.ignored, finding.id, finding.summary].append(finding)
+    folded = []
+    for first, *others in alike.values():
+        names = [name for finding in (first, *others) for name in finding.hosts]
+        is_shared = not first.hosts or all(other.fix == first.fix for other in others)
+        label = "fix" if is_shared else f"fix for {first.hosts[0]}, and likewise the rest"
+        folded.append(Folded(first, names, label))
+    return folded

@@ -1,0 +1,36 @@
+"""One self-contained page, with no script."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from gpucheck.model.report import EXIT_PASSED, Report
+from gpucheck.render import figures, summary
+from gpucheck.render.folding import fold_findings
+from gpucheck.render.measured import measured_lines
+from gpucheck.render.performance import performance_lines
+from gpucheck.render.text import printable
+from gpucheck.render.verdict import verdict
+
+
+def to_html(report: Report) -> str:
+    environment = Environment(
+        loader=PackageLoader("gpucheck.render"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html").render(
+        report=report,
+        verdict=verdict(report),
+        tone=report.status if report.exit_code == EXIT_PASSED else "fail",
+        finished=summary.finished_at(report),
+        findings=fold_findings(report.findings),
+        hosts=[line.plain.strip() for line in summary.host_lines(report.hosts)][1:],
+        plan=[line.plain.strip() for line in summary.plan_lines(report.plan)]
+        if report.plan
+        else [],
+        measured=[*measured_lines(report), *performance_lines(report)],
+        heat_maps=list(figures.heat_maps(report)),
+        curve=figures.curve(report.results),
+    )

@@ -1,0 +1,38 @@
+"""The figures that preflight took, a line for each kind."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from gpucheck.model.report import Report
+from gpucheck.model.trial import Figures
+from gpucheck.model.units import counted
+
+
+def measured_lines(report: Report) -> Iterator[str]:
+    by_model: defaultdict[str | None, dict[str, Figures]] = defaultdict(dict)
+    for host in report.hosts:
+        models = {gpu.uuid: gpu.name for gpu in host.facts.gpus} if host.facts else {}
+        for trial in host.trials:
+            if trial.figures:
+                by_model[models.get(trial.uuid)][trial.uuid] = trial.figures
+    for model, by_uuid in by_model.items():
+        figures = by_uuid.values()
+        yield (
+            f"{len(figures)} x {model or 'GPU'}: "
+            f"{_span(one.matmul_tflop_s for one in figures)} TFLOP/s in float32, "
+            f"memory {_span(one.memory_gb_s for one in figures)} GB/s, "
+            f"from the host {_span(one.host_to_device_gb_s for one in figures)} GB/s"
+        )
+    for network in report.networks:
+        if network.hops:
+            yield f"TCP on {network.name}: {_span(hop.gbit_s for hop in network.hops)} Gb/s"
+    if speeds := [pair.busbw_gb_s for pair in report.pairs if pair.busbw_gb_s is not None]:
+        yield f"All-reduce in {counted(len(speeds), 'pair')} of hosts: {_span(speeds)} GB/s"
+
+
+def _span(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    ends = (
+        f"{value:.3g}" if value < 1000 else f"{value:.0f}" for value in (ordered[0], ordered[-1])
+    )
+    return " to ".join(dict.fromkeys(ends))

@@ -1,0 +1,47 @@
+"""Prometheus' text format, for node_exporter's textfile collector."""
+
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+from gpucheck.model.report import EXIT_PASSED, Report
+from gpucheck.render.text import printable
+
+_GIGA, _TERA = 1e9, 1e12
+
+
+def to_prometheus(report: Report) -> str:
+    registry = CollectorRegistry()
+
+    def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"gpucheck_{name}", meaning, labels, registry=registry)
+
+    gauge("passed", "1 if the exit code was 0").set(report.exit_code == EXIT_PASSED)
+    gauge("exit_code", "The command's exit code").set(report.exit_code)
+    if report.finished_unix_s:
+        gauge("finished_timestamp_seconds", "When the run ended").set(report.finished_unix_s)
+
+    findings = gauge("findings", "Findings on each host", "id", "status", "host")
+    for finding in report.findings:
+        for name in finding.hosts or [""]:
+            status = "ignored" if finding.ignored else finding.status
+            findings.labels(finding.id, status, printable(name)).inc()
+
+    planned = {host.name: host for host in report.plan.hosts} if report.plan else {}
+    in_plan = gauge("host_planned", "1 if the host is in the plan", "host")
+    gpus = gauge("host_planned_gpus", "The host's GPUs in the plan", "host")
+    matmul = gauge("gpu_matmul_flops", "Speed of a float32 matrix product", "host", "uuid")
+    copies = gauge("gpu_copy_bytes_per_second", "Speed of a copy", "host", "uuid", "source")
+    for host in report.hosts:
+        name = printable(host.name)
+        in_plan.labels(name).set(host.name in planned)
+        gpus.labels(name).set(len(set(planned[host.name].gpus)) if host.name in planned else 0)
+        for trial in host.trials:
+            if figures := trial.figures:
+                gpu = name, printable(trial.uuid)
+                matmul.labels(*gpu).set(figures.matmul_tflop_s * _TERA)
+                copies.labels(*gpu, "device").set(figures.memory_gb_s * _GIGA)
+                copies.labels(*gpu, "host").set(figures.host_to_device_gb_s * _GIGA)
+
+    busbw = gauge("busbw_bytes_per_second", "Peak bus bandwidth", "collective")
+    for row in sorted(report.results, key=lambda row: row.busbw_gb_s):
+        busbw.labels(printable(row.collective)).set(row.busbw_gb_s * _GIGA)
+    return generate_latest(registry).decode()

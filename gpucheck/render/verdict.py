@@ -1,0 +1,31 @@
+"""A report's outcome, in one line."""
+
+from collections import Counter
+
+from gpucheck.model.report import EXIT_PASSED, EXIT_UNKNOWN, Report
+from gpucheck.model.units import counted
+
+_WORDS = {"fail": "failure", "unknown": "unknown", "warn": "warning"}
+
+
+def verdict(report: Report) -> str:
+    counts = Counter(finding.status for finding in report.findings if finding.is_problem)
+    problems = ", ".join(counted(n, _WORDS[status]) for status, n in counts.items())
+    is_a_job = report.sweep is not None or report.level is not None
+    nothing_ran = is_a_job and report.job is None
+    if report.exit_code == EXIT_UNKNOWN:
+        return f"UNKNOWN: {problems}"
+    if report.exit_code != EXIT_PASSED:
+        return f"FAILED: {problems}{'; nothing was launched' * nothing_ran}"
+    notes = [problems] if problems else []
+    if ignored := sum(finding.ignored is not None for finding in report.findings):
+        notes.append(f"{ignored} ignored")
+    if nothing_ran:
+        return "; ".join(["DRY RUN: nothing was launched", *notes])
+    if is_a_job and report.plan:
+        what = "all-reduce and broadcast" if report.level else report.command
+        is_checked = not report.sweep or report.sweep.check_rounds
+        checked = "no wrong value" if is_checked else "values not checked (-c 0)"
+        backend = "NCCL" if report.plan.backend == "nccl" else "MPI on host memory"
+        notes.insert(0, f"{what} on {counted(report.plan.ranks, 'rank')} over {backend}, {checked}")
+    return "PASSED" + ": " * bool(notes) + "; ".join(notes)

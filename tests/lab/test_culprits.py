@@ -1,0 +1,128 @@
+"""From a collective that fails, hangs or is slow, to whoever caused it."""
+
+import pytest
+
+from tests.running import SITE_MPIRUN, finish
+
+QUICK = ("preflight", "--level", "quick")
+ON_DATA = (*QUICK, "--allow-cpu", "--interface", "data0")
+
+
+def equip(lab, *cards):
+    return [lab.give_gpus(host, own) for host, own in zip(lab.hosts, cards, strict=True)]
+
+
+def failures(result):
+    return [
+        (f["id"], *f["hosts"], f["gpu"]) for f in result.report["findings"] if f["status"] == "fail"
+    ]
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        pytest.param("4123", marks=pytest.mark.lab("slow")),
+        pytest.param("1243", marks=pytest.mark.lab("slow")),
+        pytest.param(None, marks=pytest.mark.lab("slow", hosts=16), id="16"),
+    ],
+)
+def test_a_shaped_host_is_named_wherever_it_stands(lab, order):
+    if order:
+        lab.list_hosts(*(f"node{number}" for number in order))
+    result = lab.run(*ON_DATA)
+    assert (result.exit_code, result.problems) == (1, {("slow-host", lab.hosts[-1])})
+    assert result.planned("hostname") == lab.hosts[:-1]
+    assert result.report["search_rounds"] <= 2 * len(lab.hosts).bit_length() + 2
+    lab.assert_clean()
+
+
+@pytest.mark.lab("slow")
+def test_two_shaped_hosts_of_four(lab):
+    lab.shape("node2", "data0", "100mbit")
+    result = lab.run(*ON_DATA, "--mpirun", SITE_MPIRUN)
+    assert (result.exit_code, result.problems) == (
+        1,
+        {("slow-host", "node2"), ("slow-host", "node4")},
+    )
+
+
+@pytest.mark.lab("slow")
+def test_a_slow_network_is_reported_though_the_plan_avoids_it(lab):
+    result = lab.run(*QUICK, "--allow-cpu")
+    assert (result.exit_code, result.problems) == (0, {("slow-host", "node4")})
+    assert "data0" in result.finding("slow-host")["summary"]
+    assert result.planned("interface") == ["eno1"] * 4
+
+
+@pytest.mark.lab("mtu")
+@pytest.mark.parametrize(("flags", "exit_code"), [(ON_DATA, 1), ((*QUICK, "--allow-cpu"), 0)])
+def test_a_host_that_drops_large_packets(lab, flags, exit_code):
+    result = lab.run(*flags)
+    assert (result.exit_code, result.problems) == (exit_code, {("mtu-mismatch", "node4")})
+
+
+@pytest.mark.parametrize(
+    ("cards", "host"),
+    [
+        pytest.param(("ok", "ok taints", "ok"), "node2", marks=pytest.mark.lab("plain", hosts=3)),
+        pytest.param(("ok taints ok",), "node1", marks=pytest.mark.lab("plain", hosts=1)),
+        pytest.param(("ok", "ok taints"), "node2", marks=pytest.mark.lab("plain", hosts=2)),
+    ],
+    ids=["3-hosts", "1-host", "2-hosts"],
+)
+def test_corruption_that_every_rank_sees_is_traced_to_its_gpu(lab, cards, host):
+    healthy = equip(lab, *cards)
+    result = lab.run(*QUICK)
+    assert (result.exit_code, failures(result)) == (1, [("wrong-values", host, "0000:03:00.0")])
+    assert (result.planned("gpus"), result.report["job"]) == (healthy, "pass")
+
+
+@pytest.mark.lab("plain", hosts=2)
+def test_two_lone_gpus_cannot_be_told_apart(lab):
+    equip(lab, "ok", "taints")
+    result = lab.run(*QUICK, "--min-gpus", 1)
+    assert (result.exit_code, failures(result)) == (1, [("wrong-values", "node1", "node2", None)])
+
+
+@pytest.mark.lab("plain", hosts=3)
+def test_a_hang_is_traced_and_min_gpus_accepts_the_rest(lab):
+    equip(lab, "ok", "ok", "wedges")
+    result = lab.run(*QUICK, "--timeout", 6, "--min-gpus", 2)
+    assert (result.exit_code, result.problems) == (0, {("job-timeout", "node3")})
+    assert (result.planned("hostname"), result.report["status"]) == (["node1", "node2"], "warn")
+    lab.assert_clean()
+
+
+@pytest.mark.lab("plain", hosts=1)
+def test_the_switch_that_cures_a_hang_is_named(lab):
+    equip(lab, "hangs-SHM ok")
+    result = lab.run(*QUICK, "--timeout", 6)
+    assert (result.exit_code, result.problems) == (1, {("shm-blocked", "node1")})
+    assert "NCCL_SHM_DISABLE=1 cures it" in result.finding("shm-blocked")["summary"]
+
+
+@pytest.mark.lab("plain", hosts=1)
+@pytest.mark.parametrize(("fault", "gpu"), [("peer-garbles", "0000:03:00.0"), ("peer-hangs", None)])
+def test_copies_between_gpus(lab, fault, gpu):
+    equip(lab, f"ok {fault} ok")
+    result = lab.run(*QUICK, "--timeout", 10)
+    assert (result.exit_code, failures(result)) == (1, [("p2p-blocked", "node1", gpu)])
+    assert "0000:02:00.0 -> 0000:03:00.0" in result.finding("p2p-blocked")["evidence"][0]
+    lab.assert_clean()
+
+
+@pytest.mark.lab("plain", hosts=3)
+def test_a_host_whose_ranks_cannot_start(lab):
+    shell = 'if [ "$3" = gpucheck.runtime.rank ]; then exit 3; fi'
+    result = lab.run(*QUICK, "--allow-cpu", "--python", lab.python_that_differs_on("node1", shell))
+    assert (result.exit_code, result.problems) == (1, {("rank-died", "node1")})
+
+
+@pytest.mark.lab("plain", hosts=3)
+def test_a_host_that_is_lost_in_the_burn_in_takes_no_other_with_it(lab):
+    job = lab.start("preflight", "--allow-cpu", "--duration", 3, "--timeout", 6)
+    next(line for line in job.stderr if "all-reduce for 3 s" in line)
+    lab.admin("sw-mgmt", "ip link set p13 nomaster")
+    result = finish(job)
+    assert (result.exit_code, result.problems) == (1, {("host-lost", "node3")})
+    lab.assert_clean()
