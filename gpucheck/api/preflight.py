@@ -16,6 +16,7 @@ from gpucheck.api.retests import HostLostError, Retests
 from gpucheck.checks import proof as proof_checks
 from gpucheck.checks.exercise import check_loads, check_speeds
 from gpucheck.checks.gate import apply_gate
+from gpucheck.checks.performance import check_transport
 from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.levels import QUICK, Level
@@ -121,13 +122,13 @@ class _Preflight:
 
     def _wants_comparison(self, proof: Proof) -> bool:
         """Whether to look for a straggler, which one figure for the whole plan cannot show."""
-        report, expect = self._report, self._options.policy.expect
+        report, policy = self._report, self._options.policy
         if self._has_compared_hosts:
             return False
         self._has_compared_hosts = True
-        if proof.busbw_gb_s < (expect.busbw_gb_s or 0):
+        if overall_status(proof_checks.check_bandwidth(report.performance, policy)) != "pass":
             return True
-        is_doubted = proof_checks.looks_slow(proof, report, self._slow_ratio)
+        is_doubted = proof_checks.looks_slow(report, self._slow_ratio)
         return len(proof.plan.hosts) > 2 and (self._level.always_in_pairs or is_doubted)
 
     def _find_culprits(self, proof: Proof) -> None:
@@ -141,9 +142,13 @@ class _Preflight:
             (preparation.add if is_an_opinion else preparation.add_failures)([finding])
 
     def _accept(self, proof: Proof) -> Plan:
-        report = self._report
+        report, options = self._report, self._options
+        assert report.performance is not None
         report.job = "pass"
-        self._preparation.add(proof_checks.check_passed(proof, report, self._options))
+        self._preparation.add(
+            check_transport(report.performance, proof.plan, report.hosts, options.env)
+        )
+        self._preparation.add(proof_checks.check_bandwidth(report.performance, options.policy))
         return proof.plan
 
     def _launch_command(self, plan: Plan) -> list[str]:

@@ -62,7 +62,8 @@ class Preparation:
         while (plan := self._replan()) and (
             untried := {(host.name, gpu) for host in plan.hosts for gpu in host.gpus} - self._tried
         ):
-            load = f", under load for {exercise.load_s:g} s" if exercise else ""
+            load_s = round(exercise.load_s) if exercise else 0
+            load = f", under load for {load_s} s" if load_s else ""
             self._cluster.begin(f"trying each GPU{load}")
             self._failures += gpu_work.run_trials(
                 self._cluster, plan, untried, exercise, self._options

@@ -56,6 +56,13 @@ def _diagnose(
                 f"gpucheck's agent ended during: {failure.stage}",
                 f"Look for what ended it: {on_host(host, 'sudo dmesg | tail')}",
             )
+        if failure.owed_facts_as:
+            ping = shlex.join(["ping", "-c", "1", "-M", "do", "-s", "8972", host.host])
+            return (
+                Cause.MTU_MISMATCH,
+                "over ssh, its small messages arrive but its first large one did not",
+                f"Use one MTU on NICs and switch ports; for 9000, this must work: {ping}",
+            )
         how = f"was silent for {failure.silent_s:g} s" if failure.silent_s else "was disconnected"
         return (
             Cause.HOST_LOST,

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks.performance import assess, check_transport, mpi_transports
+from gpucheck.checks.performance import assess, mpi_transports
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
 from gpucheck.model.performance import Performance
+from gpucheck.model.policy import Policy
 from gpucheck.model.proof import Proof
 from gpucheck.model.report import Report
 from gpucheck.model.sweep import Sweep
@@ -21,35 +22,44 @@ def performance_of(proof: Proof, hosts: list[Host], options: Options) -> Perform
     transports = proof.transports if plan.backend == "nccl" else mpi_transports(plan)
     traffic = Traffic(transports, options.env.get("NCCL_IB_HCA", ""))
     link = slowest_link(plan, Sweep(collective="allreduce"), hosts, traffic)
-    return assess(proof.allreduce_rows, link, transports)
+    return assess(proof.allreduce_rows[-1:], link, transports)
 
 
-def looks_slow(proof: Proof, report: Report, slow_ratio: float) -> bool:
+def looks_slow(report: Report, slow_ratio: float) -> bool:
     """Grounds to compare hosts, and no more than that."""
     if any(finding.id == Cause.SLOW_HOST for finding in report.findings):
         return True
-    # Timed TCP has already compared the hosts' sockets, which rarely come near a NIC's rate.
-    performance = report.performance
-    if not performance or not performance.slowest_link or "sockets" in performance.transports:
+    # Timed TCP has already compared the hosts' sockets.
+    if (performance := report.performance) is None or "sockets" in performance.transports:
         return False
-    return proof.busbw_gb_s < slow_ratio * (performance.slowest_link.gb_s or float("inf"))
+    return (_ceiling_share(performance) or 0) < slow_ratio
 
 
-def check_passed(proof: Proof, report: Report, options: Options) -> Iterator[Finding]:
-    if (performance := report.performance) is None:
+def check_bandwidth(performance: Performance | None, policy: Policy) -> Iterator[Finding]:
+    if performance is None:
         return
-    yield from check_transport(performance, proof.plan, report.hosts, options.env)
-    if (expected_gb_s := options.policy.expect.busbw_gb_s) is None:
+    link, gb_s = performance.slowest_link, performance.peak_busbw_gb_s
+    expected_gb_s = policy.expect.busbw_gb_s
+    if link is None:
+        if expected_gb_s:
+            summary = "busbw_gb_s cannot be judged: with one rank, no link was measured"
+            yield Finding(Cause.LOW_BANDWIDTH, "unknown", [], summary, fix="Use two ranks or more")
         return
-    if (link := performance.slowest_link) is None:
-        summary = "busbw_gb_s cannot be judged: with one rank, no link was measured"
-        yield Finding(Cause.LOW_BANDWIDTH, "unknown", [], summary, fix="Use two ranks or more")
-        return
-    summary = (
-        f"all-reduce reaches {proof.busbw_gb_s:.3g} GB/s; the policy expects {expected_gb_s:g}"
-    )
-    if proof.busbw_gb_s >= expected_gb_s:
-        yield Finding(Cause.LOW_BANDWIDTH, "pass", [], summary)
-    else:
-        fix = f"Start with the slowest link, {link.name}"
-        yield Finding(Cause.LOW_BANDWIDTH, "fail", [], summary, fix=fix)
+    summary = f"all-reduce reaches {gb_s:.3g} GB/s"
+    fix = f"Start with the slowest link, {link.name}; NCCL_DEBUG=INFO shows the path taken"
+    if expected_gb_s is not None:
+        summary, is_met = f"{summary}; the policy expects {expected_gb_s:g}", gb_s >= expected_gb_s
+        status: Status = "pass" if is_met else "fail"
+        yield Finding(Cause.LOW_BANDWIDTH, status, [], summary, fix="" if is_met else fix)
+    elif (_ceiling_share(performance) or 1) < policy.thresholds.ceiling_ratio:
+        summary = f"{summary}, on links that allow {link.gb_s:.3g}"
+        evidence = [f"transport: {', '.join(performance.transports) or 'not shown'}"]
+        yield Finding(Cause.LOW_BANDWIDTH, "warn", [], summary, evidence, fix)
+
+
+def _ceiling_share(performance: Performance) -> float | None:
+    """None over sockets, where the processor is the limit and a virtual NIC's rate is made up."""
+    link = performance.slowest_link
+    if link is None or not link.gb_s or "sockets" in performance.transports:
+        return None
+    return performance.peak_busbw_gb_s / link.gb_s

@@ -44,6 +44,12 @@ def main() -> None:
 
 def _refuse(error: click.ClickException) -> NoReturn:
     error.show()
+    if sys.argv[1:2] == ["preflight"]:
+        from gpucheck.cli.preflight_run import write_refusal
+
+        leniently = {"resilient_parsing": True, "ignore_unknown_options": True}
+        flags = preflight.make_context("preflight", sys.argv[2:], None, **leniently).params
+        write_refusal(flags, error.format_message())
     if "--json" in sys.argv:
         from gpucheck.cli.running import print_bad_input
 

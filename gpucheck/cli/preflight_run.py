@@ -1,5 +1,6 @@
 """From preflight's flags to its files and its exit code."""
 
+import contextlib
 from typing import Any
 
 from msgspec.structs import replace
@@ -31,9 +32,11 @@ def run_preflight(flags: dict[str, Any]) -> int:
             report.conclude(report.exit_code or EXIT_BAD_INPUT)
         return report
 
-    try:
-        return run(command, flags)
-    except InputError as error:
-        # Or the files of an earlier pass would stand for this run.
-        outputs.write(bad_input_report("preflight", str(error)))
-        raise
+    return run(command, flags)
+
+
+def write_refusal(flags: dict[str, Any], message: str) -> None:
+    """Or the files of an earlier pass would stand for this run."""
+    with contextlib.suppress(InputError):  # the files themselves are what is wrong
+        outputs = Outputs(flags, inputs=[flags["hostfile"], flags["policy"]])
+        outputs.write(bad_input_report("preflight", message))

@@ -195,6 +195,7 @@ class ContactFailure(Struct, kw_only=True, frozen=True):
     exit_status: int | None = None
     silent_s: float | None = None
     stderr: list[str] = field(default_factory=list)
+    owed_facts_as: str | None = None  # its hostname, if only its first large message was lost
 
 
 class Host(Struct, kw_only=True):

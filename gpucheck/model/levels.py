@@ -23,7 +23,7 @@ class Level(Struct, frozen=True):
         return self.burn_in_s * (_LINKS_SHARE if on_gpus else 1)
 
 
-QUICK = Level("quick", Exercise(GIB, load_s=0.5), 256 * MIB, 0.01, always_in_pairs=False)
+QUICK = Level("quick", Exercise(GIB, load_s=0.25), 256 * MIB, 0.01, always_in_pairs=False)
 STANDARD = Level("standard", Exercise(None, load_s=20), GIB, 0.03, always_in_pairs=True)
 
 

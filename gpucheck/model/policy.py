@@ -21,6 +21,7 @@ class Thresholds(Struct, frozen=True, forbid_unknown_fields=True):
     open_files: Amount = 1024
     slow_gpu_ratio: Ratio = 0.75
     slow_link_ratio: Ratio = 0.5
+    ceiling_ratio: Ratio = 0.1
 
 
 class Expectations(Struct, frozen=True, forbid_unknown_fields=True):

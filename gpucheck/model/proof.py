@@ -32,4 +32,5 @@ class Proof(Struct):
 
     @property
     def busbw_gb_s(self) -> float:
-        return max((row.busbw_gb_s for row in self.allreduce_rows), default=0.0)
+        """At the largest size: a small one can ride on a buffer or a traffic shaper's burst."""
+        return self.allreduce_rows[-1].busbw_gb_s if self.allreduce_rows else 0.0

@@ -33,7 +33,7 @@ def identify(listed: dict[HostEntry, Host], left_out: list[HostEntry]) -> dict[s
         name for entry, host in distinct.values() for name in {entry.label, host.hostname}
     )
     for _, host in distinct.values():
-        if host.facts and host.hostname and claims[host.hostname] == 1:
+        if host.hostname and claims[host.hostname] == 1:
             host.name = host.hostname
     return {entry.label: host for entry, host in distinct.values()}
 

@@ -54,7 +54,7 @@ class Agent:
         _, facts_pipe = fork_writer(partial(_write_facts, begin))  # before any thread exists
         for ending in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(ending, lambda number, _: self.leave(128 + number))
-        self._start(lambda: self._relay_facts(facts_pipe))
+        self._start(lambda: self._offer_facts(facts_pipe))
         self._start(self._beat)
         decoder = msgspec.json.Decoder(messages.Request)
         for request in map(decoder.decode, lines):
@@ -68,18 +68,20 @@ class Agent:
             os._exit(status)
 
     def _end_jobs(self) -> None:
-        jobs, self._jobs = self._jobs, {}
         if _reap():
             kill_descendants(os.getpid())
             _reap()
-        for job in jobs.values():
+        for job in self._jobs.values():
             job.close()
+        self._jobs = {}  # last, since another thread that is leaving must not find it empty
 
     def _reply(self, request: messages.Request) -> None:
         self._send(self._answer(request))
 
     def _answer(self, request: messages.Request) -> messages.Reply:
         match request:
+            case messages.SendFacts():
+                return self._facts
             case messages.Listen(addresses):
                 return messages.Listening(self._tcp.listen(addresses))
             case messages.Dial(peers, timeout_s):
@@ -131,11 +133,12 @@ class Agent:
             os.write(2, f"no word from the launcher in {self._patience_s:g} s\n".encode())
         self.leave(1)
 
-    def _relay_facts(self, pipe: int) -> None:
+    def _offer_facts(self, pipe: int) -> None:
         with os.fdopen(pipe, "rb") as facts:
             if not (line := facts.readline().strip()):
                 self.leave(1)  # the child has printed why
-        self._write(line)
+        self._facts = msgspec.json.decode(line, type=messages.Facts)
+        self._send(messages.FactsReady(self._facts.facts.hostname))
 
     def _beat(self) -> None:
         while True:

@@ -76,17 +76,18 @@ class Cluster:
         for label, connection in self._connections.items():
             entry = connection.entry
             facts = replies[label].facts if label in replies else None
+            failure = self._failures.get(label)
             answered[entry] = Host(
                 host=entry.name,
                 name=label,
-                hostname=facts.hostname if facts else None,
+                hostname=facts.hostname if facts else failure.owed_facts_as if failure else None,
                 user=entry.user,
                 port=entry.port,
                 slots=entry.slots,
                 local=connection.is_local,
                 listed_address=connection.local_address or (facts.ssh_address if facts else None),
                 facts=facts,
-                failure=self._failures.get(label),
+                failure=failure,
             )
         by_label = identify(answered, [entry for entry in self._entries if entry.slots == 0])
         self.hosts = list(by_label.values())

@@ -57,6 +57,7 @@ class Connection:
         self._closed = False
         self._socket: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
+        self._owes_facts_as: str | None = None
         self.greeted_as: str | None = None
 
     def run(self, deliver: Deliver, starting: threading.Semaphore) -> None:
@@ -78,7 +79,11 @@ class Connection:
         self.kill()
         deliver(
             ContactFailure(
-                greeted_as=self.greeted_as, exit_status=exit_status, silent_s=silent_s, stderr=said
+                greeted_as=self.greeted_as,
+                exit_status=exit_status,
+                silent_s=silent_s,
+                stderr=said,
+                owed_facts_as=self._owes_facts_as,
             )
         )
 
@@ -158,7 +163,13 @@ class Connection:
         self._socket.settimeout(self._options.call_timeout_s)
         for line in lines:
             self.last_heard = time.monotonic()
-            deliver(_replies.decode(line))
+            reply = _replies.decode(line)
+            if isinstance(reply, messages.FactsReady):
+                self._owes_facts_as = reply.hostname
+                self.send(messages.SendFacts())
+            elif isinstance(reply, messages.Facts):
+                self._owes_facts_as = None
+            deliver(reply)
 
     def _command(self) -> list[str]:
         agent = [self._options.python, "-I", "-S", "-c", _BOOTSTRAP]

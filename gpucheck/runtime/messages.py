@@ -103,6 +103,10 @@ class Heartbeat(Message):
     pass
 
 
+class SendFacts(Message):
+    pass
+
+
 class Listen(Message):
     addresses: list[str]
 
@@ -164,6 +168,7 @@ class EndJobs(Message):
 
 Request = (
     Heartbeat
+    | SendFacts
     | Listen
     | Dial
     | MeasureSpeed
@@ -178,6 +183,12 @@ Request = (
 
 
 # Agent to launcher
+
+
+class FactsReady(Message):
+    """The facts are the first large message. If only this arrives, large packets are dropped."""
+
+    hostname: str
 
 
 class Facts(Message):
@@ -246,6 +257,7 @@ class FromJob(Message):
 
 Reply = (
     Heartbeat
+    | FactsReady
     | Facts
     | Listening
     | Dialled

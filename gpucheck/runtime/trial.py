@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _ELEMENTS = 1 << 20
 _FREE_MEMORY_SHARE = 0.8
 _PATTERN_PERIOD_S = 30.0
+_LEAST_ROUNDS = 3
 
 
 def _try_gpu(order: TrialOrder) -> None:
@@ -67,21 +68,19 @@ def _exercise(device: "CudaDevice", nvml_index: int, exercise: Exercise) -> Figu
     child.begin("a copy from host memory")
     upload_gb_s = block.upload_gb_s(watch.sample_copy)
 
-    start, tflop_s, patterns = time.monotonic(), 0.0, 0
-    while True:
-        child.begin("a checked matrix product")
-        tflop_s = max(tflop_s, single.checked_tflop_s(watch.sample_compute))
-        half.checked_tflop_s(watch.sample_compute)
-        if (elapsed_s := time.monotonic() - start) >= exercise.load_s:
-            break
+    start, speeds, patterns = time.monotonic(), list[float](), 0
+    while (elapsed_s := time.monotonic() - start) < exercise.load_s or len(speeds) < _LEAST_ROUNDS:
         if elapsed_s // _PATTERN_PERIOD_S > patterns:  # memory fails more readily when hot
             child.begin("a memory pattern")
             block.check_patterns(seed=(patterns := patterns + 1))
+        child.begin("a checked matrix product")
+        speeds.append(single.checked_tflop_s(watch.sample_compute))
+        half.checked_tflop_s(watch.sample_compute)
     return Figures(
         tested_bytes=block.size_bytes,
         memory_gb_s=round(memory_gb_s, 2),
         host_to_device_gb_s=round(upload_gb_s, 2),
-        matmul_tflop_s=round(tflop_s, 3),
+        matmul_tflop_s=round(max(speeds), 3),
         load=watch.load,
     )
 

@@ -27,7 +27,7 @@ def test_outside_text_stays_text(capsys):
 
 def test_every_cause_is_documented():
     page = (REPOSITORY / "docs" / "findings.md").read_text()
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) - {
+    assert set(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE)) - {
         "fail",
         "unknown",
         "warn",

@@ -18,7 +18,7 @@
 
 enum { SYSTEM_ERROR = 2, INVALID_USAGE = 5, TIMEOUT = 8 };
 enum { SUM, PROD, MAX, MIN, AVG, EVERYONE = -1 };
-enum { MAILBOX_BYTES = 1 << 24 };
+enum { MAILBOX_BYTES = 1 << 24, FLOAT = 7 };
 
 static const struct { int bytes, mantissa_bits; } TYPES[] = {
     {1}, {1}, {4}, {4}, {8}, {8}, {2, 10}, {4, 23}, {8, 52}, {2, 7}, {1, 3}, {1, 2}};
@@ -115,6 +115,11 @@ static void receive_reduced(Comm *comm, void *output, size_t count, int type, in
     double scale = op == AVG && is_float ? rounded(1.0 / comm->size, type) : 1;
     for (int step = 0; step < comm->size; step++) { /* in another order on each rank */
         fetch(comm, (comm->rank + step) % comm->size, part, bytes);
+        if (type == FLOAT && op == SUM) { /* the usual case, quickly */
+            for (size_t i = 0; i < count; i++)
+                ((float *)result)[i] = ((float *)part)[i] + (step ? ((float *)result)[i] : 0);
+            continue;
+        }
         for (size_t at = 0; at < bytes; at += width) {
             double b = load(part + at, type) * scale, a = step ? load(result + at, type) : b;
             if (step) b = op == PROD ? a * b : op == MAX ? fmax(a, b) : op == MIN ? fmin(a, b) : a + b;

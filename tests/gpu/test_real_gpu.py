@@ -37,6 +37,19 @@ def test_each_gpu_passes_its_trial():
     assert host["trials"]
 
 
+def test_the_gate_passes_and_reads_every_health_field():
+    result = gpucheck("preflight", "--level", "quick", "--json")
+    (host,) = result.report["hosts"]
+    assert (result.exit_code, result.report["job"]) == (0, "pass")
+    for gpu in host["facts"]["gpus"]:
+        # Without a code, the error is gpucheck's own misuse of pynvml.
+        assert [error for error in gpu["errors"].values() if error["nvml_code"] is None] == []
+    for trial in host["trials"]:
+        figures = trial["figures"]
+        assert figures["memory_gb_s"] > figures["host_to_device_gb_s"] > 0
+        assert figures["load"]["samples"] > 0
+
+
 @pytest.mark.parametrize(
     "flags", [[], ["-G", 2], ["-m", 4, "-z", 1]], ids=["plain", "graph", "fused"]
 )

@@ -17,7 +17,7 @@ import psutil
 from tests import running
 from tests.doubles.build import SITE
 
-_BUSES = (0x02, 0x03, 0x82, 0x83, 0x84, 0x85, 0xA1, 0xA2)
+BUSES = (0x02, 0x03, 0x82, 0x83, 0x84, 0x85, 0xA1, 0xA2)
 
 
 class Lab:
@@ -53,9 +53,9 @@ class Lab:
     def give_gpus(
         self, host, faults, *, nccl=23207, init_status=0, capability=86, name="NVIDIA TITAN Xp"
     ):
-        """A card for each word of `faults` (see the doubles); gives the UUIDs of those marked ok."""
+        """A card for each word of `faults` (see the doubles); gives the UUIDs of the ok ones."""
         lines, healthy = [f"{init_status} 13000"], []
-        for bus, fault in zip(_BUSES, faults.split(), strict=False):
+        for bus, fault in zip(BUSES, faults.split(), strict=False):
             # With zero bytes, which CuPy's own copy of a UUID would stop at.
             identity = f"GPU-{uuid.UUID(int=zlib.crc32(host.encode()) << 96 | bus)}"
             healthy += [identity] * (fault == "ok")
@@ -145,6 +145,15 @@ class Lab:
 
     def run(self, *arguments, **settings):
         return running.finish(self.start(*arguments, **settings))
+
+    def preflight(self, *flags, policy=""):
+        """The NCCL double runs at a CPU's speed, so it is not held to NVLink's or PCIe's."""
+        path = self.folder / "policy.toml"
+        path.write_text(f"thresholds.ceiling_ratio = 0\n{policy}")
+        over_sockets = {"NCCL_DOUBLE_VIA": "NET/Socket/0"}
+        spans_hosts = len(self.hostfile.read_text().strip().splitlines()) > 1
+        env = over_sockets if spans_hosts else None
+        return self.run("preflight", "--level", "quick", "--policy", path, *flags, env=env)
 
     def process_on(self, host, word):
         """The process on `host` with `word` in its command line, waiting for there to be one."""

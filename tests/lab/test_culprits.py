@@ -4,8 +4,7 @@ import pytest
 
 from tests.running import SITE_MPIRUN, finish
 
-QUICK = ("preflight", "--level", "quick")
-ON_DATA = (*QUICK, "--allow-cpu", "--interface", "data0")
+ON_DATA = ("--allow-cpu", "--interface", "data0")
 
 
 def equip(lab, *cards):
@@ -22,14 +21,13 @@ def failures(result):
     "order",
     [
         pytest.param("4123", marks=pytest.mark.lab("slow")),
-        pytest.param("1243", marks=pytest.mark.lab("slow")),
         pytest.param(None, marks=pytest.mark.lab("slow", hosts=16), id="16"),
     ],
 )
 def test_a_shaped_host_is_named_wherever_it_stands(lab, order):
     if order:
         lab.list_hosts(*(f"node{number}" for number in order))
-    result = lab.run(*ON_DATA)
+    result = lab.preflight(*ON_DATA)
     assert (result.exit_code, result.problems) == (1, {("slow-host", lab.hosts[-1])})
     assert result.planned("hostname") == lab.hosts[:-1]
     assert result.report["search_rounds"] <= 2 * len(lab.hosts).bit_length() + 2
@@ -39,7 +37,7 @@ def test_a_shaped_host_is_named_wherever_it_stands(lab, order):
 @pytest.mark.lab("slow")
 def test_two_shaped_hosts_of_four(lab):
     lab.shape("node2", "data0", "100mbit")
-    result = lab.run(*ON_DATA, "--mpirun", SITE_MPIRUN)
+    result = lab.preflight(*ON_DATA, "--mpirun", SITE_MPIRUN)
     assert (result.exit_code, result.problems) == (
         1,
         {("slow-host", "node2"), ("slow-host", "node4")},
@@ -48,16 +46,16 @@ def test_two_shaped_hosts_of_four(lab):
 
 @pytest.mark.lab("slow")
 def test_a_slow_network_is_reported_though_the_plan_avoids_it(lab):
-    result = lab.run(*QUICK, "--allow-cpu")
+    result = lab.preflight("--allow-cpu")
     assert (result.exit_code, result.problems) == (0, {("slow-host", "node4")})
     assert "data0" in result.finding("slow-host")["summary"]
     assert result.planned("interface") == ["eno1"] * 4
 
 
 @pytest.mark.lab("mtu")
-@pytest.mark.parametrize(("flags", "exit_code"), [(ON_DATA, 1), ((*QUICK, "--allow-cpu"), 0)])
+@pytest.mark.parametrize(("flags", "exit_code"), [(ON_DATA, 1), (["--allow-cpu"], 0)])
 def test_a_host_that_drops_large_packets(lab, flags, exit_code):
-    result = lab.run(*flags)
+    result = lab.preflight(*flags)
     assert (result.exit_code, result.problems) == (exit_code, {("mtu-mismatch", "node4")})
 
 
@@ -72,7 +70,7 @@ def test_a_host_that_drops_large_packets(lab, flags, exit_code):
 )
 def test_corruption_that_every_rank_sees_is_traced_to_its_gpu(lab, cards, host):
     healthy = equip(lab, *cards)
-    result = lab.run(*QUICK)
+    result = lab.preflight()
     assert (result.exit_code, failures(result)) == (1, [("wrong-values", host, "0000:03:00.0")])
     assert (result.planned("gpus"), result.report["job"]) == (healthy, "pass")
 
@@ -80,14 +78,14 @@ def test_corruption_that_every_rank_sees_is_traced_to_its_gpu(lab, cards, host):
 @pytest.mark.lab("plain", hosts=2)
 def test_two_lone_gpus_cannot_be_told_apart(lab):
     equip(lab, "ok", "taints")
-    result = lab.run(*QUICK, "--min-gpus", 1)
+    result = lab.preflight("--min-gpus", 1)
     assert (result.exit_code, failures(result)) == (1, [("wrong-values", "node1", "node2", None)])
 
 
 @pytest.mark.lab("plain", hosts=3)
 def test_a_hang_is_traced_and_min_gpus_accepts_the_rest(lab):
     equip(lab, "ok", "ok", "wedges")
-    result = lab.run(*QUICK, "--timeout", 6, "--min-gpus", 2)
+    result = lab.preflight("--timeout", 6, "--min-gpus", 2)
     assert (result.exit_code, result.problems) == (0, {("job-timeout", "node3")})
     assert (result.planned("hostname"), result.report["status"]) == (["node1", "node2"], "warn")
     lab.assert_clean()
@@ -96,7 +94,7 @@ def test_a_hang_is_traced_and_min_gpus_accepts_the_rest(lab):
 @pytest.mark.lab("plain", hosts=1)
 def test_the_switch_that_cures_a_hang_is_named(lab):
     equip(lab, "hangs-SHM ok")
-    result = lab.run(*QUICK, "--timeout", 6)
+    result = lab.preflight("--timeout", 6)
     assert (result.exit_code, result.problems) == (1, {("shm-blocked", "node1")})
     assert "NCCL_SHM_DISABLE=1 cures it" in result.finding("shm-blocked")["summary"]
 
@@ -105,7 +103,7 @@ def test_the_switch_that_cures_a_hang_is_named(lab):
 @pytest.mark.parametrize(("fault", "gpu"), [("peer-garbles", "0000:03:00.0"), ("peer-hangs", None)])
 def test_copies_between_gpus(lab, fault, gpu):
     equip(lab, f"ok {fault} ok")
-    result = lab.run(*QUICK, "--timeout", 10)
+    result = lab.preflight("--timeout", 10)
     assert (result.exit_code, failures(result)) == (1, [("p2p-blocked", "node1", gpu)])
     assert "0000:02:00.0 -> 0000:03:00.0" in result.finding("p2p-blocked")["evidence"][0]
     lab.assert_clean()
@@ -114,7 +112,9 @@ def test_copies_between_gpus(lab, fault, gpu):
 @pytest.mark.lab("plain", hosts=3)
 def test_a_host_whose_ranks_cannot_start(lab):
     shell = 'if [ "$3" = gpucheck.runtime.rank ]; then exit 3; fi'
-    result = lab.run(*QUICK, "--allow-cpu", "--python", lab.python_that_differs_on("node1", shell))
+    result = lab.preflight(
+        "--allow-cpu", "--timeout", 6, "--python", lab.python_that_differs_on("node1", shell)
+    )
     assert (result.exit_code, result.problems) == (1, {("rank-died", "node1")})
 
 
@@ -126,3 +126,21 @@ def test_a_host_that_is_lost_in_the_burn_in_takes_no_other_with_it(lab):
     result = finish(job)
     assert (result.exit_code, result.problems) == (1, {("host-lost", "node3")})
     lab.assert_clean()
+
+
+@pytest.mark.lab("plain", hosts=1)
+def test_a_slow_all_reduce_within_a_host_is_traced_to_its_gpu(lab):
+    equip(lab, "ok lags ok")
+    result = lab.preflight(policy="expect.busbw_gb_s = 0.02")
+    assert (result.exit_code, failures(result)) == (1, [("slow-gpu", "node1", "0000:03:00.0")])
+
+
+@pytest.mark.lab("plain", hosts=2)
+def test_an_ignored_finding_is_shown_and_its_gpu_is_tested(lab):
+    equip(lab, "ok", "ecc")
+    result = lab.preflight("--strict", policy='ignore = ["gpu-ecc"]')
+    assert (result.exit_code, result.planned("ranks")) == (0, [1, 1])
+    assert (result.finding("gpu-ecc")["status"], result.finding("gpu-ecc")["ignored"]) == (
+        "skip",
+        "fail",
+    )

@@ -1,13 +1,13 @@
-"""One fault at a time on node2, of three hosts: it must get its id, and no other host any."""
+"""Injected faults: each must get its id on its own host and GPU, and nobody else any."""
 
 import sys
 
 import pytest
 
+from tests.lab.cluster import BUSES
 from tests.running import finish
 
 pytestmark = pytest.mark.lab("plain", hosts=3)
-QUICK = ("preflight", "--level", "quick")
 XID = "NVRM: Xid (PCI:0000:02:00): {}, pid=812, name=python, the rest of the message"
 
 
@@ -24,34 +24,63 @@ def assert_blamed(result, cause, status, gpu=None):
     assert result.exit_code == (1 if status == "fail" else 0)
 
 
+SHOWN_BY_NVML = {
+    "lost": ("gpu-lost", "fail"),
+    "falls-off": ("gpu-lost", "fail"),
+    "needs-reset": ("gpu-needs-recovery", "fail"),
+    "ecc": ("gpu-ecc", "fail"),
+    "sram": ("gpu-ecc", "fail"),
+    "correcting": ("gpu-ecc", "warn"),
+    "remap-failed": ("gpu-memory-worn", "fail"),
+    "retired": ("gpu-memory-worn", "fail"),
+    "repair": ("gpu-memory-worn", "warn"),
+    "power-brake": ("gpu-throttled", "warn"),
+    "hot": ("gpu-hot", "fail"),
+    "hot-memory": ("gpu-hot", "fail"),
+    "capped": ("power-limit-drift", "warn"),
+    "ecc-off": ("ecc-mode-drift", "warn"),
+    "narrow": ("pcie-degraded", "warn"),
+    "replaying": ("pcie-degraded", "warn"),
+    "link-down": ("nvlink-error", "fail"),
+    "recovering": ("nvlink-error", "fail"),
+    "inforom": ("gpu-inforom", "warn"),
+    "mig-pending": ("gpu-mig", "warn"),
+}
+SHOWN_BY_WORK = {
+    "stuck-bit": ("gpu-trial-failed", "fail"),
+    "miscalculates": ("gpu-trial-failed", "fail"),
+    "slow-cores": ("slow-gpu", "fail"),
+    "slow-memory": ("slow-gpu", "fail"),
+    "slow-upload": ("slow-gpu", "fail"),
+    "throttles": ("gpu-throttled", "fail"),
+    "gen1": ("pcie-degraded", "warn"),
+    "busy": ("gpu-busy", "fail"),
+}
+
+
+@pytest.mark.lab("plain", hosts=4)
 @pytest.mark.parametrize(
-    ("fault", "cause", "status"),
-    [
-        ("lost", "gpu-lost", "fail"),
-        ("falls-off", "gpu-lost", "fail"),
-        ("needs-reset", "gpu-needs-recovery", "fail"),
-        ("ecc", "gpu-ecc", "fail"),
-        ("sram", "gpu-ecc", "fail"),
-        ("correcting", "gpu-ecc", "warn"),
-        ("remap-failed", "gpu-memory-worn", "fail"),
-        ("retired", "gpu-memory-worn", "fail"),
-        ("repair", "gpu-memory-worn", "warn"),
-        ("power-brake", "gpu-throttled", "warn"),
-        ("hot", "gpu-hot", "fail"),
-        ("hot-memory", "gpu-hot", "fail"),
-        ("capped", "power-limit-drift", "warn"),
-        ("ecc-off", "ecc-mode-drift", "warn"),
-        ("narrow", "pcie-degraded", "warn"),
-        ("replaying", "pcie-degraded", "warn"),
-        ("link-down", "nvlink-error", "fail"),
-        ("recovering", "nvlink-error", "fail"),
-        ("inforom", "gpu-inforom", "warn"),
-        ("mig-pending", "gpu-mig", "warn"),
-    ],
+    "faults",
+    [SHOWN_BY_NVML, SHOWN_BY_WORK],
+    ids=["nvml", "work"],
 )
-def test_a_fault_that_nvml_shows(lab, fault, cause, status):
-    equip(lab, f"nvswitch nvswitch+{fault}", "nvswitch nvswitch")
-    assert_blamed(lab.run("probe"), cause, status, gpu="0000:03:00.0")
+def test_a_different_fault_in_each_gpu(lab, faults):
+    expected = set()
+    for position, host in enumerate(lab.hosts):
+        # node1 is healthy, as are the GPUs that fill the other hosts up to the same number.
+        own = list(faults)[position - 1 :: 3] if position else []
+        cards = own + ["ok"] * (-(-len(faults) // 3) - len(own))
+        lab.give_gpus(host, " ".join(f"nvswitch+{card}" for card in cards))
+        expected |= {
+            (*faults[f], host, f"0000:{bus:02x}:00.0") for f, bus in zip(own, BUSES, strict=False)
+        }
+    result = lab.preflight() if faults is SHOWN_BY_WORK else lab.run("probe")
+    problems = [f for f in result.report["findings"] if f["status"] in ("fail", "warn", "unknown")]
+    assert {(f["id"], f["status"], *f["hosts"], f["gpu"]) for f in problems} == expected
+    assert len(expected) == len(faults)
+    assert all(finding["fix"] for finding in problems)
+    assert result.exit_code == 1
+    lab.assert_clean()
 
 
 def xid_in_the_journal(lab):
@@ -131,29 +160,9 @@ def test_a_fault_of_the_host(lab, name):
     assert_blamed(lab.run("probe"), cause, status, "0000:02:00.0" if "xid" in name else None)
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause", "status"),
-    [
-        ("stuck-bit", "gpu-trial-failed", "fail"),
-        ("miscalculates", "gpu-trial-failed", "fail"),
-        ("slow-cores+slow-memory+slow-upload", "slow-gpu", "fail"),
-        ("throttles", "gpu-throttled", "fail"),
-        ("gen1", "pcie-degraded", "warn"),
-        ("busy", "gpu-busy", "fail"),
-        ("taints", "wrong-values", "fail"),
-    ],
-)
-def test_a_fault_that_only_work_shows(lab, fault, cause, status):
-    equip(lab, fault)
-    result = lab.run(*QUICK)
-    assert_blamed(result, cause, status, gpu="0000:02:00.0")
-    assert len(result.report["findings"]) >= len(fault.split("+"))
-    lab.assert_clean()
-
-
 def test_a_port_that_counts_errors_during_the_run(lab):
     port = with_rdma(lab)
-    job = lab.start(*QUICK, "--allow-cpu")
+    job = lab.start("preflight", "--level", "quick", "--allow-cpu")
     next(line for line in job.stderr if "testing the network" in line)
     (port / "counters/link_downed").write_text("4\n")
     assert_blamed(finish(job), "rdma-errors", "fail")
@@ -161,7 +170,7 @@ def test_a_port_that_counts_errors_during_the_run(lab):
 
 def test_a_firewall_that_lets_only_ssh_through(lab):
     lab.drop_incoming("node2", "tcp dport != 22 tcp flags syn / syn,ack")
-    assert_blamed(lab.run(*QUICK, "--allow-cpu"), "port-blocked", "fail")
+    assert_blamed(lab.preflight("--allow-cpu"), "port-blocked", "fail")
 
 
 def geforce_workstation(lab):
@@ -199,7 +208,7 @@ def container(lab):
 @pytest.mark.parametrize("set_up", [geforce_workstation, sxm_server, virtual_machines, container])
 def test_a_healthy_set_up_gets_no_warning(lab, set_up):
     set_up(lab)
-    result = lab.run(*QUICK, "--strict")
+    result = lab.preflight("--strict")
     assert (result.exit_code, result.problems, result.report["job"]) == (0, set(), "pass")
     assert {row["collective"] for row in result.report["results"]} == {"allreduce", "broadcast"}
     trials = [trial for host in result.report["hosts"] for trial in host["trials"]]

@@ -48,12 +48,12 @@ def test_a_clearly_faster_network_is_taken(lab):
 
 
 @pytest.mark.lab("mtu")
-def test_a_host_that_drops_large_packets_moves_all_to_an_equal_network(lab):
+def test_large_packets_that_are_dropped_under_ssh_itself(lab):
     lab.list_by_data_address()
-    result = lab.run("allreduce", *SMALL)
+    result = lab.run("allreduce", *SMALL, "--timeout", 6)
     result.assert_passed(rows=1)
     assert result.problems == {("mtu-mismatch", "node4")}
-    assert result.planned("interface") == ["eno1"] * 4
+    assert result.planned("hostname") == lab.hosts[:3]
 
 
 @pytest.mark.lab("mtu")

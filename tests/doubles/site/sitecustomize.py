@@ -114,7 +114,7 @@ def put_cupy_on_host():
         "cuda.Stream": Stream,
         "cuda.Memory": Memory,
         "cuda.runtime.getDeviceCount": device_count,
-        "cuda.runtime.memGetInfo": lambda: (1 << 26, 1 << 26),
+        "cuda.runtime.memGetInfo": lambda: (1 << 25, 1 << 25),
         "cuda.runtime.hostAlloc": host_alloc,
         "cuda.runtime.memcpyAsync": memcpy,
         "cuda.runtime.deviceCanAccessPeer": lambda own, peer: not has("geforce", own),

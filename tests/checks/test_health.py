@@ -1,0 +1,377 @@
+"""Health checks on made-up facts: what must be reported, and what must not."""
+
+import pytest
+from msgspec.structs import replace
+
+from gpucheck.checks.drift import check_links
+from gpucheck.checks.exercise import check_loads, check_peer_copies, check_speeds
+from gpucheck.checks.growth import check_growth
+from gpucheck.checks.hosts import check_hosts
+from gpucheck.checks.job import check_trial
+from gpucheck.model.facts import (
+    Driver,
+    Fabric,
+    KernelLine,
+    Nccl,
+    Nic,
+    PciGpu,
+    PeerAccess,
+    RdmaPort,
+    ReadError,
+    RemappedRows,
+    Reread,
+    System,
+)
+from gpucheck.model.network import Endpoint
+from gpucheck.model.policy import Expectations, Policy
+from gpucheck.model.trial import Figures, Load, PeerCopies, Trial
+from gpucheck.model.units import GIB, MIB
+from tests.builders import gpu, host, options, plan_for
+
+SYSTEM = System(
+    is_virtual=False,
+    shm_free_bytes=64 * GIB,
+    memlock_bytes=None,
+    open_files=(1024, 524288),
+    debug_variables=[],
+    nccl_settings={},
+    has_net_plugin=False,
+    has_verbs=True,
+    gpudirect="nvidia_peermem",
+)
+CARD = {
+    "name": "NVIDIA A100-PCIE-40GB",
+    "pcie_generation": 4,
+    "pcie_lanes": 16,
+    "pcie_lanes_now": 16,
+}
+FIGURES = Figures(
+    tested_bytes=GIB, memory_gb_s=1300, host_to_device_gb_s=24, matmul_tflop_s=19, load=Load()
+)
+P2P = PeerAccess(supported=True)
+
+
+def node(name="a", cards=({}, {}), system=None, bus=None, **facts):
+    gpus = [gpu(index, name, **CARD | changes) for index, changes in enumerate(cards)]
+    facts.setdefault("pci_gpus", [PciGpu(one.pci, "nvidia", **bus or {}) for one in gpus])
+    facts.setdefault("kernel_log", [])
+    return host(name, gpus, system=replace(SYSTEM, **system or {}), **facts)
+
+
+def card(**changes):
+    return [node(cards=[changes, {}])]
+
+
+def odd_one(**settings):
+    return [node("a", **settings), node("b"), node("c")]
+
+
+def port(number=0, active=True, rate=200.0, **changes):
+    state = "ACTIVE, LinkUp" if active else "DOWN, Polling"
+    return replace(RdmaPort(f"mlx5_{number}:1", active, rate, state, "InfiniBand"), **changes)
+
+
+def fabric(*own, others=None, **settings):
+    others = [port()] if others is None else others
+    return [
+        node("a", rdma_ports=list(own), **settings),
+        *(node(n, rdma_ports=others) for n in "bc"),
+    ]
+
+
+def logged(*texts, age_s=60):
+    return [node(kernel_log=[KernelLine(age_s, text) for text in texts])]
+
+
+def xid(number, rest="name=python, text", bus="PCI:0000:02:00"):
+    return f"NVRM: Xid ({bus}): {number}, pid=1, {rest}"
+
+
+def later(hosts, elapsed_s=10, ports=None, log=(), **changes):
+    facts = hosts[0].facts
+    hosts[0].reread = Reread(
+        clock_s=elapsed_s,
+        gpus=[replace(facts.gpus[0], **changes)],
+        rdma_ports=facts.rdma_ports if ports is None else ports,
+        kernel_log=[*facts.kernel_log, *(KernelLine(1, text) for text in log)],
+    )
+    return hosts
+
+
+def counting(counter, old, new, elapsed_s=10):
+    return later(fabric(port(counters={counter: old})), elapsed_s, [port(counters={counter: new})])
+
+
+def exercised(*changes, hosts=None):
+    hosts = hosts or [node(cards=[{}] * len(changes))]
+    for one, own in zip(hosts[0].facts.gpus, changes, strict=True):
+        figures = replace(FIGURES, **own)
+        hosts[0].trials.append(Trial(uuid=one.uuid, passed=True, stage="", figures=figures))
+    return hosts
+
+
+def linked(*nics):
+    hosts = [node(name) for name in "abc"]
+    for one, (mtu, speed) in zip(hosts, nics, strict=True):
+        one.facts.nics = [Nic("eth0", [], True, mtu, speed)]
+    return hosts
+
+
+def with_old_nccl(hosts):
+    hosts[0].facts.software.nccl = Nccl("libnccl.so.2", (2, 21, 5))
+    return hosts
+
+
+def problems(hosts, **settings):
+    asked = options(**settings)
+    findings = check_hosts(hosts, asked)
+    findings += check_links(hosts, {one.name: [Endpoint("eth0", "")] for one in hosts})
+    findings += [*check_loads(hosts, asked.policy.thresholds), *check_speeds(hosts, asked.policy)]
+    for one in hosts:
+        findings += [*check_growth(one, asked), *check_peer_copies(one)]
+    return {(f.id, f.status, *f.hosts) for f in findings if f.is_problem}
+
+
+UNSUPPORTED = {
+    name: ReadError("Not Supported", 3)
+    for name in ("uncorrected_ecc_errors", "remapped_rows", "recovery_action", "inforom_valid")
+}
+BRIDGED = [{"nvlink_peers": ["0000:03:00.0"] * 12}, {"nvlink_peers": ["0000:02:00.0"] * 12}]
+SWITCHED = {"nvlink_peers": ["switch"] * 12}
+ROCE = {"link_layer": "Ethernet"}
+SMALL_SHM = {"shm_free_bytes": 64 * MIB}
+NO_DRIVER = Driver(errors={"loaded": ReadError("not found", 12)})
+
+FALSE_ALARMS = {
+    "a launcher without a GPU": [node(cards=[], driver=NO_DRIVER)],
+    "a container that is given some GPUs": [
+        node(
+            cards=[{}],
+            confined=True,
+            pci_gpus=[PciGpu(f"0000:0{n}:00.0", "nvidia") for n in (2, 3)],
+        )
+    ],
+    "a consumer card without ECC, InfoROM or recovery field": card(errors=UNSUPPORTED),
+    "a driver that is too old for a query": card(errors={"repair_pending": ReadError("", 13)}),
+    "a query that the library has dropped": card(errors={"temperature_c": ReadError("", 26)}),
+    "old corrected errors": later(card(corrected_ecc_errors=900)),
+    "finished remaps": card(remapped_rows=RemappedRows(40, 3, False, False)),
+    "a few retired pages": card(retired_pages=4),
+    "the hardware flag, flickering": card(clock_reasons=0x8),
+    "the same under load": exercised(
+        {"load": Load(samples=200, slowdown_samples=2, clock_reasons=8)}
+    ),
+    "the power cap under load": exercised({"load": Load(samples=9, clock_reasons=0x4)}),
+    "idle, application and display clocks": card(clock_reasons=0x1 | 0x2 | 0x10 | 0x100),
+    "a card that is built to run hot": card(temperature_c=(86, 98)),
+    "a card with no memory sensor": card(memory_temperature_c=(0, 0)),
+    "a site's power limit": [node(cards=[{"power_limit_w": 150}] * 2)],
+    "ECC off, and persistence off, by policy": [
+        node(cards=[{"ecc_enabled": False, "persistence": False}] * 2)
+    ],
+    "x8 slots": [node(cards=[{"pcie_lanes_now": 8}], bus={"slot_lanes": 8})],
+    "risers on every card": [node(cards=[{"pcie_lanes_now": 1}] * 4, bus={"slot_lanes": 16})],
+    "a virtual machine's lanes": [node(cards=[{"pcie_lanes_now": 8}], system={"is_virtual": True})],
+    "Grace's token PCIe link": [node(cards=[{"pcie_lanes_now": 1}], bus={"slot_lanes": 1})],
+    "a slot older than its card": exercised(
+        {"load": Load(pcie_generation=3)}, hosts=[node(cards=[{"pcie_generation": 3}])]
+    ),
+    "a slower copy in a narrower slot": exercised(
+        {},
+        {"host_to_device_gb_s": 6},
+        hosts=[node(cards=[{}, {"pcie_lanes": 4, "pcie_lanes_now": 4}])],
+    ),
+    "a lifetime of replays": later(card(pcie_replays=90_000)),
+    "one replay in a short run": later(card(pcie_replays=5), 1, pcie_replays=6),
+    "an unbridged card beside a bridged pair": [node(cards=[*BRIDGED, {}])],
+    "no NVLink counter on a new card": later(card(errors={"nvlink_crc_errors": ReadError("", 3)})),
+    "no NVSwitch": card(fabric=Fabric(0, 0)),
+    "a fabric that is starting": card(fabric=Fabric(2, 0)),
+    "no peer access": [replace(node(), peer_copies=PeerCopies(copies=[], finished=True))],
+    "exclusive mode while idle": card(compute_mode=3),
+    "a display server's memory": card(free_bytes=GIB),
+    "a slower GPU of another model": exercised(
+        {}, {"memory_gb_s": 200}, hosts=[node(cards=[{}, {"name": "Tesla T4"}])]
+    ),
+    "a program's own Xid, and its follow-on": logged(xid(31), xid(13), xid(43), xid(45)),
+    "one program that keeps crashing": logged(*[xid(31)] * 5),
+    "an Xid of another job's GPU": logged(xid(79, bus="PCI:0000:c1:00")),
+    "an Xid from yesterday": logged(xid(48), age_s=86400),
+    "an Xid from before the driver was loaded again": logged(xid(79), "NVRM: loading NVIDIA UNIX"),
+    "a recovery action that was cleared": logged(
+        xid(154, "changed from 0x1 (Reset) to 0x0 (None)")
+    ),
+    "an NVSwitch's non-fatal error": logged(
+        "nvidia-nvswitch0: SXid (PCI:0000:c4:00.0): 12028, Non-fatal"
+    ),
+    "an old crash in NCCL": logged("python[1]: segfault at 0 ip 0 in libnccl.so.2"),
+    "a closed kernel log": [node(kernel_log=None)],
+    "per-host interface names": odd_one(system={"nccl_settings": {"NCCL_SOCKET_IFNAME": "ens1"}}),
+    "ACS and the IOMMU in a virtual machine": [
+        node(
+            system={"is_virtual": True}, bus={"iommu": "DMA", "acs_bridges": ["b"]}, peer_access=P2P
+        )
+    ],
+    "the same with no peer access": [node(bus={"iommu": "DMA", "acs_bridges": ["b"]})],
+    "the same over NVSwitch": [node(cards=[SWITCHED] * 2, bus={"iommu": "DMA"}, peer_access=P2P)],
+    "the IOMMU in pass-through, unread ACS": [node(bus={"iommu": "identity"}, peer_access=P2P)],
+    "DMA-BUF in place of a module": fabric(port(), system={"gpudirect": "DMA-BUF"}),
+    "GeForce cards, which have no GPUDirect": [
+        node(n, [{"name": "GeForce RTX 4090"}], {"gpudirect": None}, rdma_ports=[port()])
+        for n in "ab"
+    ],
+    "a small /dev/shm with a new NCCL": [node(system=SMALL_SHM)],
+    "a small /dev/shm with no GPU": [node(cards=[], driver=NO_DRIVER, system=SMALL_SHM)],
+    "a memlock limit over TCP": odd_one(system={"memlock_bytes": 65536}),
+    "the same with RDMA turned off": [
+        node(
+            n,
+            system={"memlock_bytes": 65536, "nccl_settings": {"NCCL_IB_DISABLE": "1"}},
+            rdma_ports=[port()],
+        )
+        for n in "ab"
+    ],
+    "a virtual NIC without a speed": linked((1500, None), (1500, 25000), (1500, 25000)),
+    "uncabled second ports": fabric(port(), port(1, False), others=[port(), port(1, False)]),
+    "a cable in the other port": fabric(port(0, False), port(1), others=[port(), port(1, False)]),
+    "idle SR-IOV functions": fabric(
+        port(),
+        port(1, False, is_virtual_function=True),
+        others=[port(), port(1, is_virtual_function=True)],
+    ),
+    "a management port that one host lacks": fabric(
+        port(), port(1, False), others=[port(), port(1, rate=25)]
+    ),
+    "slower storage ports": fabric(port(), port(1, rate=100), others=[port(), port(1, rate=100)]),
+    "EFA, which has no GIDs": fabric(port(link_layer="Unspecified")),
+    "GID indices that differ by host": fabric(
+        port(**ROCE, roce_v2_gids=[3]), others=[port(**ROCE, roce_v2_gids=[5])]
+    ),
+    "old port errors": counting("symbol_error", 4000, 4000),
+    "a counter that is stuck at its top": counting("link_downed", 255, 255),
+    "a stray symbol error": counting("symbol_error", 0, 2, elapsed_s=1),
+    "congestion": counting("port_xmit_wait", 0, 10**9),
+}
+
+
+@pytest.mark.parametrize("name", FALSE_ALARMS)
+def test_we_stay_quiet(name):
+    assert problems(FALSE_ALARMS[name]) == set()
+
+
+def test_a_profiler_that_was_asked_for_is_no_alarm():
+    hosts = [node(system={"debug_variables": ["CUDA_PROFILE"]})]
+    assert problems(hosts) == {("debug-variables", "warn", "a")}
+    assert problems(hosts, env={"CUDA_PROFILE": "1"}) == set()
+
+
+def test_mig_is_left_out_but_not_called_broken():
+    hosts = [node(cards=[{"mig_enabled": True, "mig_pending": True}, SWITCHED, SWITCHED])]
+    assert problems(hosts) == {("gpu-mig", "warn", "a")}
+
+
+def test_running_out_of_memory_means_busy():
+    trial = Trial(uuid="GPU-a-0", passed=False, stage="", error="cudaErrorMemoryAllocation")
+    assert [(f.id, f.status) for f in check_trial(node(), trial)] == [("gpu-busy", "warn")]
+
+
+def test_a_lost_gpus_neighbours_are_not_blamed_for_its_links():
+    lost = {"opened": False, "errors": {"opened": ReadError("lost", 15)}}
+    mesh = {"name": "Tesla V100-SXM2", "nvlink_peers": ["0000:02:00.0"] * 6}
+    hosts = [node("a", [lost, mesh | {"nvlink_peers": ["0000:04:00.0"] * 4}, mesh, mesh])]
+    assert problems(hosts) == {("gpu-lost", "fail", "a")}
+
+
+FAULTS = [
+    (card(remapped_rows=RemappedRows(0, 512, False, False)), "gpu-memory-worn", "fail"),
+    (card(remapped_rows=RemappedRows(0, 1, True, False)), "gpu-memory-worn", "warn"),
+    (card(retired_pages=11), "gpu-memory-worn", "warn"),
+    (card(retirement_pending=True), "gpu-memory-worn", "fail"),
+    (card(temperature_c=(85, 90)), "gpu-hot", "warn"),
+    (card(clock_reasons=0x20), "gpu-throttled", "warn"),
+    (card(fabric=Fabric(3, 999)), "fabric-manager", "fail"),
+    (card(errors={"remapped_rows": ReadError("Unknown Error", 999)}), "gpu-unreadable", "unknown"),
+    ([node(cards=[{"pcie_lanes_now": 4}], bus={"slot_lanes": 16})], "pcie-degraded", "warn"),
+    ([node(cards=[{}, SWITCHED, SWITCHED])], "nvlink-error", "fail"),
+    ([node(cards=[BRIDGED[0], {"nvlink_peers": ["0000:02:00.0"]}])], "nvlink-error", "warn"),
+    (later(card(nvlink_crc_errors=0), nvlink_crc_errors=1001), "nvlink-error", "warn"),
+    (later(card(uncorrected_ecc_errors=0), uncorrected_ecc_errors=1), "gpu-ecc", "fail"),
+    (later(card(), log=[xid(95)]), "gpu-ecc", "fail"),
+    (
+        exercised({"load": Load(hottest_c=91)}, hosts=[node(cards=[{"temperature_c": (40, 90)}])]),
+        "gpu-hot",
+        "fail",
+    ),
+    (exercised({}, *[{"memory_gb_s": 900}] * 3), "slow-gpu", "fail"),
+    (logged(xid(79, bus="0000:02:00")), "gpu-lost", "fail"),
+    (
+        logged("NVRM: The NVIDIA GPU 0000:02:00.0 NVRM: has NVRM: fallen off the bus"),
+        "gpu-lost",
+        "fail",
+    ),
+    (logged(xid(94)), "gpu-ecc", "warn"),
+    (logged(xid(149, "NETIR_LINK_EVT Fatal XC0")), "nvlink-error", "fail"),
+    (logged(xid(149, "NETIR_LINK_EVT Nonfatal XC0")), "nvlink-error", "warn"),
+    (logged(xid(154, "changed from 0x0 (None) to 0x2 (Reboot)")), "gpu-needs-recovery", "fail"),
+    (logged(xid(999)), "gpu-xid", "warn"),
+    (logged(*(xid(31, f"name={name}, text") for name in "xyz")), "gpu-xid", "warn"),
+    (
+        logged("nvidia-nvswitch0: SXid (PCI:0000:c4:00.0): 20034, Fatal, Link 3"),
+        "nvlink-error",
+        "fail",
+    ),
+    (
+        logged("mlx5_core 0000:5e:00.0: Detected insufficient power on the PCIe slot"),
+        "nic-fault",
+        "warn",
+    ),
+    (odd_one(driver=Driver(True, 2, "550.1", (13, 0))), "version-drift", "warn"),
+    (odd_one(system={"has_net_plugin": True}), "nccl-settings-drift", "warn"),
+    (with_old_nccl([node(system=SMALL_SHM)]), "shm-too-small", "warn"),
+    ([node(system={"shm_free_bytes": None})], "shm-too-small", "fail"),
+    (linked((1500, 1000), (1500, 25000), (1500, 25000)), "link-speed-drift", "warn"),
+    (fabric(port(), system={"memlock_bytes": 8 * MIB}), "memlock-limit", "warn"),
+    (fabric(port(), system={"gpudirect": None}), "gpudirect-rdma", "warn"),
+    (fabric(), "rdma-unavailable", "warn"),
+    (fabric(port(), others=[port(), port(1)]), "rdma-port-down", "fail"),
+    (later(fabric(port()), ports=[port(active=False)]), "rdma-port-down", "fail"),
+    (counting("symbol_error", 0, 121), "rdma-errors", "fail"),
+    (counting("port_rcv_errors", 0, 101), "rdma-errors", "warn"),
+]
+
+
+@pytest.mark.parametrize(("hosts", "cause", "status"), FAULTS, ids=[fault[1] for fault in FAULTS])
+def test_we_speak_up(hosts, cause, status):
+    assert problems(hosts) == {(cause, status, "a")}
+
+
+def test_two_hosts_that_differ_are_both_named():
+    hosts = odd_one(driver=Driver(True, 2, "550.1", (13, 0)))[:2]
+    assert problems(hosts) == {("version-drift", "warn", "a", "b")}
+
+
+def test_a_fixed_gid_index_must_suit_every_host():
+    fixed = {"nccl_settings": {"NCCL_IB_GID_INDEX": "3"}}
+    gids = {"a": [1, 5], "b": [1, 3]}
+    hosts = [node(n, system=fixed, rdma_ports=[port(**ROCE, roce_v2_gids=gids[n])]) for n in gids]
+    assert problems(hosts) == {("roce-gid", "fail", "a")}
+
+
+def test_only_the_host_with_a_bad_port_gets_an_exact_hca():
+    hosts = fabric(port(1, False), port(10), others=[port(1), port(10)])
+    plan = plan_for(hosts, check_hosts(hosts, options()))
+    assert [one.env.get("NCCL_IB_HCA") for one in plan.hosts] == ["=mlx5_10:1", None, None]
+
+
+@pytest.mark.parametrize(
+    ("expect", "expected"),
+    [
+        (Expectations(gpus_per_host=2, gpu_model="a100", memory_gb_s=1200), set()),
+        (Expectations(gpus_per_host=8), {("gpu-missing", "fail", "a")}),
+        (Expectations(gpus_per_host=1), {("unexpected-gpus", "warn", "a")}),
+        (Expectations(gpu_model="H100"), {("unexpected-gpus", "fail", "a")}),
+        (Expectations(host_to_device_gb_s=48), {("slow-gpu", "fail", "a")}),
+    ],
+)
+def test_expectations(expect, expected):
+    assert problems(exercised({}, {}), policy=Policy(expect=expect)) == expected
