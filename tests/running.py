@@ -11,6 +11,9 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parent.parent
 GPUCHECK = [sys.executable, "-m", "gpucheck"]
 SITE_MPIRUN = "/usr/bin/mpirun"
+# Tests run side by side, and a rank that spins would starve its own peer.
+YIELDING = "OMPI_MCA_mpi_yield_when_idle"
+_TEST_ENV = {"GITHUB_ACTIONS": "", YIELDING: "1"}
 
 
 @dataclass
@@ -60,7 +63,7 @@ class Result:
 def start(*arguments, env=None, program=GPUCHECK):
     return subprocess.Popen(
         [*program, *map(str, arguments)],
-        env=os.environ | {"GITHUB_ACTIONS": ""} | (env or {}),
+        env=os.environ | _TEST_ENV | (env or {}),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

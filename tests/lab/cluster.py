@@ -141,7 +141,7 @@ class Lab:
 
     def start(self, *arguments, env=None, as_json=True):
         flags = ["--hostfile", self.hostfile, *self.flags, *["--json"] * as_json]
-        return running.start(*arguments, *flags, env=env)
+        return running.start(*arguments, *flags, "--env", running.YIELDING, env=env)
 
     def run(self, *arguments, **settings):
         return running.finish(self.start(*arguments, **settings))
