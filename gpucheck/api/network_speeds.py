@@ -33,7 +33,7 @@ def time_networks(cluster: Cluster, networks: list[Network], slow_ratio: float) 
 def _time_pairs(survey: Survey, network: Network, pairs: list[Pair]) -> list[Outcome]:
     hops = survey.time_hops(network, pairs) + survey.time_hops(network, [(b, a) for a, b in pairs])
     network.hops += hops
-    received = {hop.target: hop.gbit_s for hop in hops}
+    received = {hop.target: hop.link_gbit_s for hop in hops}
     return [
         Outcome(True, min(received[a], received[b]))
         if a in received and b in received

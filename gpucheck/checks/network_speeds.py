@@ -19,16 +19,16 @@ def slow_on_network(host: Host, network: Network, slowness: Slowness) -> Finding
         "warn",
         [host.name],
         f"on {network.name}, TCP with this host is slow",
-        [f"at best {slowness.best:.3g} Gb/s; other hosts reach {slowness.usual:.3g}"],
+        [f"at best {slowness.best:.3g} Gb/s; other hosts reach {slowness.usual:.3g} or more"],
         f"Check its cable and switch port: {look}",
     )
 
 
 def check_slow_networks(networks: list[Network], slow_ratio: float) -> Iterator[Finding]:
     """A note, since a management network is slower by design."""
-    speeds = {n.name: median(hop.gbit_s for hop in n.hops) for n in networks if n.hops}
+    speeds = {n.name: median(hop.link_gbit_s for hop in n.hops) for n in networks if n.hops}
     fastest = max(speeds, key=speeds.__getitem__, default="")
     for name, gbit_s in speeds.items():
         if gbit_s < slow_ratio * speeds[fastest]:
-            summary = f"{name} carries {gbit_s:.3g} Gb/s; {fastest} carries {speeds[fastest]:.3g}"
+            summary = f"{name} carries {gbit_s:.3g} Gb/s; {fastest}, {speeds[fastest]:.3g} or more"
             yield Finding(Cause.SLOW_NETWORK, "skip", [], summary)

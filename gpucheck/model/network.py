@@ -7,6 +7,8 @@ from msgspec import Struct, field
 # "stalled": connected and exchanged a few bytes, but full-size packets never arrived.
 Outcome = Literal["ok", "refused", "unreachable", "stalled"]
 
+_ONE_STREAM_GBIT_S = 6.0
+
 
 class Endpoint(Struct, frozen=True):
     interface: str
@@ -25,6 +27,11 @@ class HopSpeed(Struct, frozen=True):
     source: str
     target: str
     gbit_s: float
+
+    @property
+    def link_gbit_s(self) -> float:
+        """Above this cap, one stream measures how busy the processors are, and not the link."""
+        return min(self.gbit_s, _ONE_STREAM_GBIT_S)
 
 
 class Network(Struct):
