@@ -118,7 +118,7 @@ class _BenchmarkRun:
             findings += check_baseline(rows, gates.baseline, plan.backend)
         return findings
 
-    def _record(self, event: messages.RankEvent | messages.Output) -> None:
+    def _record(self, event: messages.Heard) -> None:
         report = self.report
         match event:
             case messages.Joined(rank, pid):

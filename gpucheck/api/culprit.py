@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpucheck.api.retests import Retests
 from gpucheck.checks import culprit as findings
+from gpucheck.checks.network_speeds import slow_links
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
@@ -12,6 +13,7 @@ from gpucheck.planner.parts import Member
 from gpucheck.planner.search import Verdict, find_culprits
 
 _WITH_PARTNERS = "it failed twice, beside partners that pass without it"
+_CLEAR_GAIN = 1.3
 _ALONE = "it failed twice on its own"
 
 
@@ -36,6 +38,8 @@ class CulpritSearch:
         good = [gpu for host in verdict.cleared for gpu in self._gpus(host.host)]
         yield from self._blame_failing(verdict.failing, good, how)
         yield from self._blame_slow(verdict, good)
+        slow_pairs = {(a.host, b.host): own for (a, b), own in verdict.slow_pairs.items()}
+        yield from slow_links("all-reduce", slow_pairs, "GB/s")
         for pair in verdict.broken_pairs:
             yield self._with_cure(self._blame_link(*pair), self._retests.failures[pair[0]])
         if not (passed or verdict.failing or verdict.broken_pairs):
@@ -68,14 +72,24 @@ class CulpritSearch:
     def _blame_slow(self, verdict: Verdict[Member], good: list[Member]) -> Iterator[Finding]:
         # A lone host has no peer, so only its GPUs can be compared.
         is_lone = len(self._members) == 1 and self._whole.passed
-        hosts = self._members if is_lone else list(verdict.slow)
+        stragglers = verdict.slow if self._is_faster_without(list(verdict.slow)) else {}
+        hosts = self._members if is_lone else list(stragglers)
         verdicts = self._narrow(hosts, good, self._slow_ratio)
         slow = {gpu: slowness for one in verdicts for gpu, slowness in one.slow.items()}
-        narrowed = {gpu.host for gpu in slow}
-        slow |= {host: own for host, own in verdict.slow.items() if host.host not in narrowed}
+        for host, slowness in stragglers.items():
+            gpus = self._gpus(host.host)
+            if sum(gpu in slow for gpu in gpus) in (0, len(gpus)):
+                slow = {one: own for one, own in slow.items() if one not in gpus} | {host: slowness}
         interfaces = {host.name: host.interface for host in self._whole.plan.hosts}
         for (name, uuid), slowness in slow.items():
             yield findings.blame_slow(self._hosts[name], uuid, slowness, interfaces[name])
+
+    def _is_faster_without(self, suspects: list[Member]) -> bool:
+        """If not, what slows them lies elsewhere, as in a link between switches."""
+        if not suspects or not self._whole.passed:
+            return bool(suspects)
+        (rest,) = self._retests.test([[host for host in self._members if host not in suspects]])
+        return rest.busbw_gb_s > _CLEAR_GAIN * self._whole.busbw_gb_s
 
     def _narrow(
         self, hosts: list[Member], good: list[Member], slow_ratio: float

@@ -35,7 +35,9 @@ def read_report(path: str) -> Report:
             raise InputError(f"{path} is from a newer gpucheck (schema {schema})")
         return msgspec.json.decode(text, type=Report)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not a report from --json: {error}") from None
+        raise InputError(
+            f"{path} is not a report from --json, of this gpucheck or an older: {error}"
+        ) from None
 
 
 def is_writable(path: str) -> bool:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gpucheck.checks.network_speeds import check_slow_networks, slow_on_network
+from gpucheck.checks.network_speeds import check_slow_networks, slow_links, slow_on_network
 from gpucheck.model.findings import Finding
 from gpucheck.model.network import Network
 from gpucheck.planner.paths import Pair, working_hosts
@@ -27,6 +27,7 @@ def time_networks(cluster: Cluster, networks: list[Network], slow_ratio: float) 
             (verdict,) = run_searches([search], partial(_time_pairs, survey, network))
             for name, slowness in verdict.slow.items():
                 findings.append(slow_on_network(cluster.by_name[name], network, slowness))
+            findings += slow_links(f"TCP on {network.name}", verdict.slow_pairs, "Gb/s")
     return findings + list(check_slow_networks(working, slow_ratio))
 
 

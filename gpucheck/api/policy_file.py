@@ -1,8 +1,7 @@
 """Reading --policy."""
 
-import difflib
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -12,6 +11,7 @@ from gpucheck.checks.gate import NEVER_IGNORED
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.policy import POLICY_SCHEMA, Expectations, Policy, Thresholds
+from gpucheck.model.spelling import nearest
 from gpucheck.model.units import MIB
 
 _TABLES = {"thresholds": Thresholds.__struct_fields__, "expect": Expectations.__struct_fields__}
@@ -41,16 +41,11 @@ def _mistakes(document: dict[str, Any]) -> Iterator[str]:
     for key in [key for key in keys if key not in _KEYS][:10]:
         # In TOML, a key that follows a table's heading belongs to that table.
         is_misplaced = key.partition(".")[2] in Policy.__struct_fields__
-        hint = " (put it above the first [table])" if is_misplaced else _nearest(key, _KEYS)
+        hint = " (put it above the first [table])" if is_misplaced else nearest(key, _KEYS)
         yield f"{key!a} is not a key{hint}"
     ignored = document.get("ignore")
     for name in map(str, ignored[:200] if isinstance(ignored, list) else []):
         if name in NEVER_IGNORED:
             yield f"{name} cannot be ignored, or a pass would prove nothing"
         elif name not in list(Cause):
-            yield f"{name!a} is not a finding's id{_nearest(name, Cause)}"
-
-
-def _nearest(word: str, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(word[:100], sorted(known), n=1)
-    return f" (did you mean {matches[0]}?)" if matches else ""
+            yield f"{name!a} is not a finding's id{nearest(name, Cause)}"

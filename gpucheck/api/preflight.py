@@ -14,7 +14,7 @@ from gpucheck.api.progress import Progress
 from gpucheck.api.prover import Prover
 from gpucheck.api.retests import HostLostError, Retests
 from gpucheck.checks import proof as proof_checks
-from gpucheck.checks.exercise import check_loads, check_speeds
+from gpucheck.checks.exercise import check_loads, check_speeds, check_unmeasured
 from gpucheck.checks.gate import apply_gate
 from gpucheck.checks.performance import check_transport
 from gpucheck.model.causes import Cause
@@ -52,6 +52,7 @@ class _Preflight:
         self._prover = Prover(cluster, options, progress)
         self._slow_ratio = options.policy.thresholds.slow_link_ratio
         self._has_compared_hosts = False
+        self._judged: set[tuple[str, str]] = set()
 
     def run(self) -> Plan | None:
         """The plan that passed, if one did."""
@@ -61,10 +62,9 @@ class _Preflight:
             report.launch = self._launch_command(report.plan) if report.plan else None
             return None
         preparation.add(time_networks(self._cluster, report.networks, self._slow_ratio))
-        self._exercise_gpus()
         # What is left after a culprit is a new plan, and has to be proven in its turn.
         for _ in range(_MOST_PROOFS):
-            preparation.try_gpus(QUICK.exercise)
+            self._exercise_gpus()
             if (plan := report.plan) is None:
                 break
             proof = self._prove(plan)
@@ -74,18 +74,23 @@ class _Preflight:
         return None
 
     def _exercise_gpus(self) -> None:
+        """Until the plan has none that is new: under -g, a spare replaces one that is left out."""
         report, preparation, options = self._report, self._preparation, self._options
-        preparation.try_gpus(self._level.exercise)
-        if not report.plan or report.plan.backend != "nccl":
-            return
-        self._time_suspects_alone(report.plan)
-        hosts = [host for host in report.hosts if host.trials]
-        preparation.add(check_loads(hosts, options.policy.thresholds))
-        preparation.add(check_speeds(hosts, options.policy))
-        if report.plan:
-            preparation.add_failures(
-                gpu_work.copy_between_gpus(self._cluster, report.plan, options)
-            )
+        while (
+            report.plan and report.plan.backend == "nccl" and _gpus_in(report.plan) - self._judged
+        ):
+            preparation.try_gpus(self._level.exercise)
+            if (plan := report.plan) is None:
+                return
+            self._judged |= _gpus_in(plan)
+            self._time_suspects_alone(plan)
+            hosts = [host for host in report.hosts if host.trials]
+            preparation.add(check_loads(hosts, options.policy.thresholds))
+            preparation.add(check_speeds(hosts, options.policy))
+            if report.plan and _gpus_in(report.plan) <= self._judged:
+                preparation.add_failures(
+                    gpu_work.copy_between_gpus(self._cluster, report.plan, options)
+                )
 
     def _time_suspects_alone(self, plan: Plan) -> None:
         """Neighbours that share a PCIe switch or a power supply can make a good GPU look slow."""
@@ -138,7 +143,7 @@ class _Preflight:
             return
         retests = Retests(self._prover, proof, self._level, cluster.by_name, self._report)
         for finding in CulpritSearch(retests, proof, cluster.by_name, self._slow_ratio).run():
-            is_an_opinion = finding.id in (Cause.SLOW_HOST, Cause.SLOW_GPU)
+            is_an_opinion = finding.id in (Cause.SLOW_HOST, Cause.SLOW_GPU, Cause.SLOW_LINK)
             (preparation.add if is_an_opinion else preparation.add_failures)([finding])
 
     def _accept(self, proof: Proof) -> Plan:
@@ -149,10 +154,15 @@ class _Preflight:
             check_transport(report.performance, proof.plan, report.hosts, options.env)
         )
         self._preparation.add(proof_checks.check_bandwidth(report.performance, options.policy))
+        self._preparation.add(check_unmeasured(proof.plan, report.hosts, options.policy))
         return proof.plan
 
     def _launch_command(self, plan: Plan) -> list[str]:
         return launch_command(plan, self._cluster.by_name, self._options)
+
+
+def _gpus_in(plan: Plan) -> set[tuple[str, str]]:
+    return {(host.name, gpu) for host in plan.hosts for gpu in host.gpus}
 
 
 def _leave_out_if_alone(finding: Finding) -> Finding:

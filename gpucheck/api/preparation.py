@@ -1,6 +1,6 @@
 """The path that every command shares: probe, check, choose a network, plan, try the GPUs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from gpucheck.checks.gate import apply_ignores
 from gpucheck.checks.growth import check_growth
 from gpucheck.checks.hosts import check_hosts, check_libraries
 from gpucheck.checks.request import check_anything_left, check_request, check_strict
+from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.network import Endpoint
 from gpucheck.model.options import Options
@@ -27,8 +28,15 @@ from gpucheck.runtime.cluster import Cluster
 class Preparation:
     """Keeps `report` current at every step, so that an interrupted run still has one."""
 
-    def __init__(self, cluster: Cluster, options: Options, report: Report) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        options: Options,
+        report: Report,
+        shape: Callable[[Plan], Plan | None] = lambda plan: plan,
+    ) -> None:
         self._cluster, self._options, self._report = cluster, options, report
+        self._shape = shape
         self._install = this_install()
         self._findings: list[Finding] = []
         self._library_findings: list[Finding] = []
@@ -36,10 +44,10 @@ class Preparation:
         self._endpoints: dict[str, list[Endpoint]] = {}
         self._tried: set[tuple[str, str]] = set()
 
-    def plan(self) -> None:
-        """Puts no work on a GPU."""
+    def plan(self, hosts: list[Host] | None = None) -> None:
+        """Puts no work on a GPU. `hosts` is given where the cluster is already connected."""
         report, options = self._report, self._options
-        report.hosts = hosts = self._cluster.connect()
+        report.hosts = hosts = hosts or self._cluster.connect()
         self._findings = check_hosts(hosts, options)
         usable = usable_gpus(hosts, apply_ignores(self._findings, options.policy))
         fit = [host for host in hosts if host.name in usable]
@@ -99,6 +107,7 @@ class Preparation:
         findings += self._findings + self._library_findings
         findings = [*apply_ignores(findings, options.policy), *self._failures]
         plan = make_plan(report.hosts, findings, self._endpoints, options)
+        plan = self._shape(plan) if plan else None
         answers = list(check_request(plan, report.hosts, findings, options)) if plan else []
         answers += check_anything_left(report.hosts, findings, options)
         answers += check_strict(findings, options)

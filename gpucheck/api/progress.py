@@ -4,6 +4,7 @@ from typing import Protocol
 
 from gpucheck.model.report import Report
 from gpucheck.model.sweep import Row
+from gpucheck.model.training import Training
 
 
 class Progress(Protocol):
@@ -16,3 +17,13 @@ class Progress(Protocol):
 
     def output(self, line: str) -> None:
         """A line from mpirun, its daemons or the ranks."""
+
+
+class TrainProgress(Progress, Protocol):
+    def note(self, text: str) -> None: ...
+
+    def warn(self, report: Report) -> None:
+        """The report has findings that should not wait for the end."""
+
+    def trained(self, training: Training) -> None:
+        """A round has been added to its history."""

@@ -70,7 +70,7 @@ class Prover:
             proof.finished, proof.fault = launch.finished, launch.fault
         return proofs
 
-    def _record(self, proof: Proof, event: messages.RankEvent | messages.Output) -> None:
+    def _record(self, proof: Proof, event: messages.Heard) -> None:
         match event:
             case messages.Measured(row):
                 proof.rows.append(row)

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from gpucheck.checks.commands import cuda_extra, install_gpucheck, login, on_host, ssh_command
 from gpucheck.model.causes import Cause
-from gpucheck.model.facts import ContactFailure, Host
+from gpucheck.model.facts import SETUP_FAILED_STATUS, ContactFailure, Host
 from gpucheck.model.findings import Finding
 from gpucheck.model.install import Install
 
@@ -69,6 +69,9 @@ def _diagnose(
             f"the host {how} during: {failure.stage}",
             f"Check its power, load and network: {on_host(host, 'uptime')}",
         )
+    if failure.exit_status == SETUP_FAILED_STATUS:
+        fix = "Make it work in a non-interactive bash there, or take it out of the config"
+        return Cause.SETUP_FAILED, "one of setup_commands failed", fix
     if failure.greeted_as:
         return (
             Cause.GPUCHECK_VERSION_MISMATCH,

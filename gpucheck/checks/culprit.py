@@ -76,7 +76,7 @@ def describe_failure(proof: Proof, hosts: dict[str, Host]) -> Finding:
 
 
 def blame(failure: Finding, host: Host, uuid: str | None, how: str) -> Finding:
-    label = _label(host, uuid)
+    label = host.gpu_label(uuid)
     fix = failure.fix
     if failure.id in (Cause.WRONG_VALUES, Cause.JOB_TIMEOUT):
         log = on_host(host, "sudo dmesg | tail -50")
@@ -110,7 +110,7 @@ def blame_nobody(failure: Finding, rounds: int) -> Finding:
 
 
 def blame_slow(host: Host, uuid: str | None, slowness: Slowness, interface: str) -> Finding:
-    label = _label(host, uuid)
+    label = host.gpu_label(uuid)
     look = "nvidia-smi topo -m; ibstat" if uuid else f"ethtool {interface}; ip -s link; ibstat"
     return Finding(
         Cause.SLOW_GPU if uuid else Cause.SLOW_HOST,
@@ -126,7 +126,3 @@ def blame_slow(host: Host, uuid: str | None, slowness: Slowness, interface: str)
         gpu=label,
         left_out=[host.name],
     )
-
-
-def _label(host: Host, uuid: str | None) -> str | None:
-    return next((gpu.label for gpu in host.known.gpus if uuid and gpu.uuid == uuid), None)

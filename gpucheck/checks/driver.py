@@ -7,6 +7,7 @@ from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
+from gpucheck.model.options import Options
 from gpucheck.model.units import counted
 from gpucheck.planner.devices import driver_is_absent, has_gpus, unclaimed_pci_gpus, visibility
 
@@ -25,18 +26,25 @@ def check_driver(host: Host) -> Iterator[Finding]:
     yield from _visible_devices(host)
 
 
-def check_gpu_presence(hosts: list[Host], backend: str) -> Iterator[Finding]:
+def check_gpu_presence(
+    hosts: list[Host], options: Options, *, needs_gpus: bool
+) -> Iterator[Finding]:
     without = [host for host in hosts if not has_gpus(host.known)]
     names = [host.name for host in without]
     evidence = list(dict.fromkeys(map(_why_no_gpu, without)))
-    if backend == "nccl":
+    if needs_gpus:
         if without:
             fix = "Check `nvidia-smi -L` there, take it off the list, or give --backend mpi"
             summary = "no NVIDIA GPU, so it cannot join an NCCL job"
+            if options.computes_on_gpus:
+                fix = "Check `nvidia-smi -L` there, or take it off the list"
+                summary = "no NVIDIA GPU, so it would hold back the hosts that train on one"
             yield Finding(Cause.NO_GPU, "fail", names, summary, evidence, fix, left_out=names)
         return
     for reason in evidence:
         summary = f"{reason}: collectives run over MPI on host memory, not NCCL"
+        if options.computes_on_gpus:
+            summary = f"{reason}: training runs on CPUs"
         alike = [host.name for host in without if _why_no_gpu(host) == reason]
         yield Finding(Cause.NO_GPU, "skip", alike, summary)
     if untested := [host.name for host in hosts if has_gpus(host.known)]:

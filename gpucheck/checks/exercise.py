@@ -1,7 +1,8 @@
 """What each GPU's exercise showed: speed beside its peers, state under load, and copies."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 from gpucheck.checks.commands import on_host
@@ -12,6 +13,7 @@ from gpucheck.checks.peers import Card, cards, grouped
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host
 from gpucheck.model.findings import Finding
+from gpucheck.model.plan import Plan
 from gpucheck.model.policy import Policy, Thresholds
 from gpucheck.model.trial import Figures, Load, PeerCopy
 
@@ -25,18 +27,19 @@ class _Measure(NamedTuple):
     unit: str
     advice: str
     is_a_link: bool = False
+    pick: Callable[[list[float]], float] = max  # among a GPU's trials
 
 
 _MEASURES = (
-    _Measure("matmul_tflop_s", "multiplies matrices", "TFLOP/s", COOLING),
+    # A second, short trial would clear a GPU that slows down only once it is hot.
+    _Measure("matmul_tflop_s", "multiplies matrices", "TFLOP/s", COOLING, pick=itemgetter(0)),
     _Measure("memory_gb_s", "copies within its memory", "GB/s", COOLING),
     _Measure("host_to_device_gb_s", "copies from the host", "GB/s", RESEAT, is_a_link=True),
 )
 
 
 def check_speeds(hosts: list[Host], policy: Policy) -> Iterator[Finding]:
-    """Each GPU counts with its best trial. One that another process shares is not judged."""
-    timed = [(h, g) for h, g in cards(hosts) if _figures(h, g) and not g.process_ids]
+    timed = _timed(hosts)
     for measure in _MEASURES:
         # The slot limits a copy from the host, and does nothing to the rest.
         def kind(card: Card, by_slot: bool = measure.is_a_link) -> object:
@@ -48,6 +51,17 @@ def check_speeds(hosts: list[Host], policy: Policy) -> Iterator[Finding]:
     for host, gpu in (alike[0] for alike in grouped(timed, _model) if len(alike) == 1):
         summary = f"GPU {gpu.label} has no peer of its model to compare its speed with"
         yield Finding(Cause.SLOW_GPU, "skip", [host.name], summary, gpu=gpu.label)
+
+
+def check_unmeasured(plan: Plan, hosts: list[Host], policy: Policy) -> Iterator[Finding]:
+    if not (policy.expect.memory_gb_s or policy.expect.host_to_device_gb_s):
+        return
+    timed = {(host.name, gpu.uuid) for host, gpu in _timed([one for one in hosts if one.facts])}
+    untimed = (host.name for host, uuid in plan.placements() if (host.name, uuid) not in timed)
+    if names := list(dict.fromkeys(untimed)):
+        summary = "the policy's GPU speeds cannot be judged, as a GPU was shared or not tested"
+        fix = "Drop --share-gpus and --backend mpi, or those expectations"
+        yield Finding(Cause.SLOW_GPU, "unknown", names, summary, fix=fix)
 
 
 def check_loads(hosts: list[Host], thresholds: Thresholds) -> Iterator[Finding]:
@@ -79,6 +93,11 @@ def check_peer_copies(host: Host) -> Iterator[Finding]:
     yield Finding(Cause.P2P_BLOCKED, "fail", names, summary, evidence or [ending], fix, gpu, names)
 
 
+def _timed(hosts: list[Host]) -> list[Card]:
+    """One that another process shares has no speed of its own."""
+    return [(h, g) for h, g in cards(hosts) if _figures(h, g) and not g.process_ids]
+
+
 def _model(card: Card) -> str | None:
     return card[1].name
 
@@ -88,7 +107,9 @@ def _figures(host: Host, gpu: Gpu) -> list[Figures]:
 
 
 def _slow_among(alike: list[Card], measure: _Measure, policy: Policy) -> Iterator[Finding]:
-    speeds = [max(getattr(one, measure.field) for one in _figures(*card)) for card in alike]
+    speeds = [
+        measure.pick([getattr(one, measure.field) for one in _figures(*card)]) for card in alike
+    ]
     # Nothing makes a GPU too fast, so a high rank is safe, and still works if most are slow.
     peers = sorted(speeds)[3 * len(speeds) // 4]
     limits = policy.thresholds

@@ -66,7 +66,8 @@ def apply_gate(
 
 
 def _forgive(finding: Finding, planned: set[str]) -> Finding:
-    is_outside = finding.left_out or (finding.hosts and planned.isdisjoint(finding.hosts))
+    is_avoided = finding.left_out or finding.rdma_port
+    is_outside = is_avoided or (finding.hosts and planned.isdisjoint(finding.hosts))
     if not (finding.is_problem and is_outside):
         return finding
     return replace(finding, status="warn", summary=f"{finding.summary} (left out, by --min-gpus)")

@@ -30,10 +30,11 @@ _TOPICS = {
 
 def check_gpus(host: Host, options: Options) -> Iterator[Finding]:
     unread: dict[str, None] = {}
+    leaves_gpus_idle = options.backend == "mpi" and not options.computes_on_gpus
     for gpu in visibility(host.known).gpus:
         objection = next(filter(None, (rule(gpu, options) for rule in _RULES)), None)
         # A GPU that is taken, but not broken, is no matter to a run that puts no work on it.
-        if objection and not (objection.status in ("warn", "skip") and options.backend == "mpi"):
+        if objection and not (objection.status in ("warn", "skip") and leaves_gpus_idle):
             yield objection.against(host, gpu, leave_out=True)
         if not nvml.is_unopenable(gpu):
             yield from check_health(host, gpu, options.policy.thresholds)

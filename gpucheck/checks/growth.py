@@ -40,7 +40,9 @@ def check_growth(host: Host, options: Options) -> Iterator[Finding]:
     elapsed_s = later.clock_s - facts.clock_s
     again = {gpu.index: gpu for gpu in later.gpus}
     gpus = [_same_card(gpu, again.get(gpu.index, gpu)) for gpu in facts.gpus]
-    now = replace(host, facts=replace(facts, gpus=gpus, kernel_log=later.kernel_log))
+    # What was logged during the run counts, however short the lookback.
+    log = [replace(line, age_s=0) for line in later.kernel_log or [] if line.age_s <= elapsed_s + 1]
+    now = replace(host, facts=replace(facts, gpus=gpus, kernel_log=log))
     known = {(found.id, found.gpu, found.status) for found in _state(host, options)}
     for found in _state(now, options):
         # The run's own processes may still be listed.

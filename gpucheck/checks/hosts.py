@@ -11,13 +11,15 @@ from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
 from gpucheck.model.install import Install
 from gpucheck.model.options import Options
-from gpucheck.planner.devices import choose_backend
+from gpucheck.planner.devices import choose_backend, has_gpus
 
 
 def check_hosts(hosts: list[Host], options: Options) -> list[Finding]:
     answered = [host for host in hosts if host.facts]
     backend = choose_backend(answered, options)
-    findings = list(driver.check_gpu_presence(answered, backend))
+    has_any = any(has_gpus(host.known) for host in answered)
+    needs_gpus = backend == "nccl" or (options.computes_on_gpus and has_any)
+    findings = list(driver.check_gpu_presence(answered, options, needs_gpus=needs_gpus))
     for host in answered:
         findings += driver.check_driver(host)
         findings += gpus.check_gpus(host, options)

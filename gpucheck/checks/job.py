@@ -18,12 +18,23 @@ _KNOWN_ERRORS = (
     ("planned GPU", Cause.DEVICE_ORDINAL_MISMATCH, "Reboot, so that CUDA and NVML agree again"),
     ("MPI world", Cause.MPI_MISMATCH, "Drop --mpirun, or set MPI4PY_LIBMPI to its libmpi"),
     ("OutOfMemory|MemoryAllocation|fits on its GPU", Cause.GPU_OUT_OF_MEMORY, "Lower -b and -e"),
+    (
+        "cuDNN|CUDNN_",
+        Cause.CUDNN_FAILURE,
+        "Install a torch whose CUDA suits the driver and the card, "
+        "and take other cuDNN copies off LD_LIBRARY_PATH",
+    ),
+    ("not compiled with CUDA", Cause.LIBRARY_NOT_FOUND, "Install a CUDA build of torch"),
     ("MemoryError", Cause.HOST_OUT_OF_MEMORY, "Lower -b and -e"),
     ("DevicesUnavailable", Cause.GPU_BUSY, "Wait for the process that holds it"),
     ("SystemNotReady|NOT_READY", Cause.FABRIC_MANAGER, "sudo systemctl start nvidia-fabricmanager"),
     ("InsufficientDriver", Cause.DRIVER_TOO_OLD, "Upgrade the NVIDIA driver"),
     ("ECCUncorrectable", Cause.GPU_ECC, "Reset the GPU; replace it if this recurs"),
-    ("NoKernelImage|NO_BINARY_FOR_GPU", Cause.UNSUPPORTED_GPU_ARCH, "Install the other CUDA extra"),
+    (
+        "NoKernelImage|no kernel image|NO_BINARY_FOR_GPU",
+        Cause.UNSUPPORTED_GPU_ARCH,
+        "Install the other CUDA extra",
+    ),
     (
         "ImportError|ModuleNotFound|LibNotFound|cannot open shared|cannot load MPI",
         Cause.LIBRARY_NOT_FOUND,
@@ -40,7 +51,7 @@ def check_trial(host: Host, trial: Trial) -> Iterator[Finding]:
     if trial.error is None:
         cause, fix, summary = Cause.GPU_UNRESPONSIVE, kernel_log, f"hung during: {trial.stage}"
     else:
-        cause, fix = _recognise(trial.error) or (Cause.GPU_TRIAL_FAILED, kernel_log)
+        cause, fix = recognise(trial.error) or (Cause.GPU_TRIAL_FAILED, kernel_log)
         summary = f"failed during: {trial.stage}"
     status: Status = "fail"
     if cause == Cause.GPU_OUT_OF_MEMORY:  # a trial asks only for what was free a moment before
@@ -67,7 +78,7 @@ def check_fault(fault: JobFault, plan: Plan, hosts: list[Host]) -> Finding:
             unknown = Cause.RANK_FAILED, "Run again with NCCL_DEBUG=INFO to see NCCL's own account"
             if plan.backend == "mpi":
                 unknown = Cause.RANK_FAILED, "Check the OMPI_MCA_* settings on that host"
-            cause, fix = _recognise(fault.detail) or unknown
+            cause, fix = recognise(fault.detail) or unknown
         case "timeout":
             cause, what = Cause.JOB_TIMEOUT, "these hosts still owed a result when time ran out"
             fix = "Run again on fewer hosts to narrow it down; if only slow, raise --timeout or -T"
@@ -107,5 +118,5 @@ def _describe_rank(rank: int, plan: Plan) -> str:
     return f"rank {rank} ({gpu})" if gpu else f"rank {rank}"
 
 
-def _recognise(error: str) -> tuple[Cause, str] | None:
+def recognise(error: str) -> tuple[Cause, str] | None:
     return next(((c, fix) for pattern, c, fix in _KNOWN_ERRORS if re.search(pattern, error)), None)

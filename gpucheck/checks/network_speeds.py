@@ -24,6 +24,21 @@ def slow_on_network(host: Host, network: Network, slowness: Slowness) -> Finding
     )
 
 
+def slow_links(what: str, pairs: dict[tuple[str, str], Slowness], unit: str) -> Iterator[Finding]:
+    if pairs:
+        yield Finding(
+            Cause.SLOW_LINK,
+            "warn",
+            [],
+            f"{what} is slow between some hosts that are fast with others",
+            [
+                f"{a} and {b}: {s.best:.3g} {unit}; usual is {s.usual:.3g}"
+                for (a, b), s in pairs.items()
+            ][:4],
+            "Check the links between their switches; --html shows a map",
+        )
+
+
 def check_slow_networks(networks: list[Network], slow_ratio: float) -> Iterator[Finding]:
     """A note, since a management network is slower by design."""
     speeds = {n.name: median(hop.link_gbit_s for hop in n.hops) for n in networks if n.hops}

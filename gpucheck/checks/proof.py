@@ -27,7 +27,7 @@ def performance_of(proof: Proof, hosts: list[Host], options: Options) -> Perform
 
 def looks_slow(report: Report, slow_ratio: float) -> bool:
     """Grounds to compare hosts, and no more than that."""
-    if any(finding.id == Cause.SLOW_HOST for finding in report.findings):
+    if any(finding.id in (Cause.SLOW_HOST, Cause.SLOW_LINK) for finding in report.findings):
         return True
     # Timed TCP has already compared the hosts' sockets.
     if (performance := report.performance) is None or "sockets" in performance.transports:

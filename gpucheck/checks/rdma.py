@@ -71,7 +71,8 @@ def _short_port(host: Host, port: RdmaPort, usual_gbit_s: float) -> Finding:
         summary = f"{port.name} runs at {port.rate_gbit_s:g} Gb/s; on other hosts, {usual_gbit_s:g}"
         return Finding(Cause.LINK_SPEED_DRIFT, "warn", names, summary, fix=fix)
     summary = f"{port.name} is {port.state}; on other hosts it is active"
-    return Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, fix=fix, rdma_port=port.name)
+    left_out = [] if any(own.active for own in selected_ports(host.known)) else names
+    return Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, [], fix, None, left_out, port.name)
 
 
 def _gids(host: Host, active: list[RdmaPort]) -> Iterator[Finding]:

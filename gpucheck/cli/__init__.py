@@ -10,12 +10,13 @@ from gpucheck.cli.benchmark import benchmark_commands
 from gpucheck.cli.preflight import preflight
 from gpucheck.cli.probe import probe
 from gpucheck.cli.report import report
+from gpucheck.cli.train import train
 from gpucheck.model.errors import InputError
 from gpucheck.render.text import printable
 
 
 @click.group(
-    commands=[probe, preflight, report, *benchmark_commands()],
+    commands=[probe, preflight, report, train, *benchmark_commands()],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 could not be judged.",
 )
@@ -37,7 +38,7 @@ def main() -> None:
     except click.ClickException as error:
         _refuse(error)
     except InputError as error:
-        _refuse(click.ClickException(printable(str(error))))
+        _refuse(click.ClickException(str(InputError(*map(printable, error.args)))))
     except click.Abort:
         sys.exit(130)
 

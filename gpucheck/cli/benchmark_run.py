@@ -15,7 +15,7 @@ from gpucheck.model.report import EXIT_BAD_INPUT, Report
 from gpucheck.model.split import parse_split
 from gpucheck.model.sweep import Blocking, Loop, Sweep, make_sweep
 from gpucheck.render.nccl_tests_json import to_nccl_tests_json
-from gpucheck.render.terminal import Terminal
+from gpucheck.render.terminal import NcclTestsTerminal, Terminal
 
 
 def run_benchmark(collective: str, flags: dict[str, Any]) -> int:
@@ -48,4 +48,4 @@ def run_benchmark(collective: str, flags: dict[str, Any]) -> int:
                 report.conclude(report.exit_code or EXIT_BAD_INPUT)
         return report
 
-    return run(command, flags, as_nccl_tests=as_nccl_tests)
+    return run(command, flags, NcclTestsTerminal if as_nccl_tests else Terminal)

@@ -19,16 +19,26 @@ from gpucheck.render.markdown import to_markdown
 
 class Outputs:
     def __init__(self, flags: dict[str, Any], inputs: list[str | None]) -> None:
-        """Takes its own flags, and checks them now so that a slip does not cost a run."""
-        self._paths = {name: path for name in FORMATS if (path := flags.pop(name)) is not None}
+        """Takes its own flags."""
+        self._paths: dict[str, str] = {}
+        self._mistakes: list[str] = []
         self._keep_stdout_clean = flags["as_json"]
         taken = {os.path.realpath(path) for path in inputs if path}
-        for name, path in self._paths.items():
+        for name in FORMATS:
+            if (path := flags.pop(name)) is None:
+                continue
             if not is_writable(path):
-                raise InputError(f"--{name} {path}: a file cannot be written there")
-            if (real := os.path.realpath(path)) in taken and not path.startswith("/dev/"):
-                raise InputError(f"--{name} {path}: this command already uses that file")
-            taken.add(real)
+                self._mistakes.append(f"--{name} {path}: a file cannot be written there")
+            elif (real := os.path.realpath(path)) in taken and not path.startswith("/dev/"):
+                self._mistakes.append(f"--{name} {path}: this command already uses that file")
+            else:
+                self._paths[name] = path
+                taken.add(real)
+
+    def refuse_mistakes(self) -> None:
+        """Before the run, so that a slip in a path does not cost its results."""
+        if self._mistakes:
+            raise InputError(*self._mistakes)
 
     def write(self, report: Report) -> list[Finding]:
         """Gives a finding for each file that could not be written."""

@@ -1,6 +1,5 @@
 """From preflight's flags to its files and its exit code."""
 
-import contextlib
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +8,6 @@ from gpucheck.api.policy_file import read_policy
 from gpucheck.api.preflight import preflight
 from gpucheck.cli.outputs import Outputs
 from gpucheck.cli.running import bad_input_report, run
-from gpucheck.model.errors import InputError
 from gpucheck.model.levels import choose_level
 from gpucheck.model.options import Options
 from gpucheck.model.report import EXIT_BAD_INPUT, Report
@@ -20,6 +18,7 @@ def run_preflight(flags: dict[str, Any]) -> int:
     policy, allow_cpu = flags.pop("policy"), flags.pop("allow_cpu")
     level_name, duration_s = flags.pop("level"), flags.pop("duration_s")
     outputs = Outputs(flags, inputs=[flags["hostfile"], policy])
+    outputs.refuse_mistakes()
 
     def command(options: Options, terminal: Terminal) -> Report:
         level = choose_level(level_name, duration_s)
@@ -32,11 +31,10 @@ def run_preflight(flags: dict[str, Any]) -> int:
             report.conclude(report.exit_code or EXIT_BAD_INPUT)
         return report
 
-    return run(command, flags)
+    return run(command, flags, Terminal)
 
 
 def write_refusal(flags: dict[str, Any], message: str) -> None:
     """Or the files of an earlier pass would stand for this run."""
-    with contextlib.suppress(InputError):  # the files themselves are what is wrong
-        outputs = Outputs(flags, inputs=[flags["hostfile"], flags["policy"]])
-        outputs.write(bad_input_report("preflight", message))
+    outputs = Outputs(flags, inputs=[flags["hostfile"], flags["policy"]])
+    outputs.write(bad_input_report("preflight", message))

@@ -20,5 +20,6 @@ def probe(compute: bool, **flags: Any) -> int:
     """
     from gpucheck.api.probe import probe
     from gpucheck.cli.running import run
+    from gpucheck.render.terminal import Terminal
 
-    return run(partial(probe, compute=compute), flags)
+    return run(partial(probe, compute=compute), flags, Terminal)

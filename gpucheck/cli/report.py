@@ -28,6 +28,7 @@ def report(file: str, **flags: Any) -> int:
 
     path = "/dev/stdin" if file == "-" else file
     outputs = Outputs(flags, inputs=[path])
+    outputs.refuse_mistakes()
     saved = read_report(path)
     if failures := outputs.write(saved):
         raise InputError("; ".join(failure.summary for failure in failures))

@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -18,20 +18,15 @@ from gpucheck.model.report import EXIT_BAD_INPUT, Report
 from gpucheck.render.document import to_json
 from gpucheck.render.terminal import NcclTestsTerminal, Terminal
 
+T = TypeVar("T", bound=Terminal)
+
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run(
-    command: Callable[[Options, Terminal], Report],
-    flags: dict[str, Any],
-    *,
-    as_nccl_tests: bool = False,
-) -> int:
+def run(command: Callable[[Options, T], Report], flags: dict[str, Any], kind: type[T]) -> int:
     as_json = flags.pop("as_json")
     _interrupt_once()
-    terminal = (NcclTestsTerminal if as_nccl_tests else Terminal)(
-        to_stderr=as_json or as_nccl_tests, show_launch=flags["dry_run"]
-    )
+    terminal = kind(to_stderr=as_json or kind is NcclTestsTerminal, show_launch=flags["dry_run"])
     try:
         inputs.refuse_to_be_a_task(sys.argv[1:])
         report = command(_options(flags), terminal)

@@ -1,7 +1,5 @@
 """GPU memory, kernels and a stream, through CuPy. Only a GPU can run this, so it is kept thin."""
 
-import ctypes
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +9,7 @@ import numpy as np
 
 from gpucheck.device import kernels
 from gpucheck.device.base import Tile
+from gpucheck.device.ordinals import ordinal_of
 
 _THREADS_PER_BLOCK = 256
 _MAX_BLOCKS = 4096
@@ -20,10 +19,8 @@ _CUDA_NOT_READY = 600
 class CudaDevice:
     def __init__(self, planned_uuid: str) -> None:
         # Counting first lets CuPy name the error if CUDA cannot start.
-        visible = [_uuid_of(ordinal) for ordinal in range(cupy.cuda.runtime.getDeviceCount())]
-        if planned_uuid not in visible:
-            raise RuntimeError(f"the planned GPU is {planned_uuid}, but CUDA shows {visible}")
-        self.ordinal = visible.index(planned_uuid)
+        cupy.cuda.runtime.getDeviceCount()
+        self.ordinal = ordinal_of(planned_uuid)
         cupy.cuda.Device(self.ordinal).use()
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
@@ -108,17 +105,3 @@ class CudaDevice:
         if status not in (0, _CUDA_NOT_READY):
             raise cupy.cuda.runtime.CUDARuntimeError(status)
         return bool(status == 0)
-
-
-def _uuid_of(ordinal: int) -> str:
-    # From the driver, because CuPy's copy of the UUID ends at its first zero byte.
-    driver = ctypes.CDLL("libcuda.so.1")
-    device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
-    status = (
-        driver.cuInit(0)
-        or driver.cuDeviceGet(ctypes.byref(device), ordinal)
-        or driver.cuDeviceGetUuid(raw, device)
-    )
-    if status:
-        raise RuntimeError(f"CUDA driver error {status} while reading the UUID of device {ordinal}")
-    return f"GPU-{uuid.UUID(bytes=raw.raw)}"

@@ -88,6 +88,7 @@ class Cause(StrEnum):
     MTU_MISMATCH = auto()
     ROUTE_MISMATCH = auto()
     SLOW_HOST = auto()
+    SLOW_LINK = auto()
     SLOW_NETWORK = auto()
 
     # RDMA
@@ -113,3 +114,13 @@ class Cause(StrEnum):
     JOB_TIMEOUT = auto()
     SHM_BLOCKED = auto()
     INTERRUPTED = auto()
+
+    # Training
+    CONFIG_NOTICE = auto()
+    SETUP_FAILED = auto()
+    NCCL_UNUSED = auto()
+    VALIDATION_FAILED = auto()
+    CUDNN_FAILURE = auto()
+    CLIENT_FAILED = auto()
+    UPDATE_NOT_FINITE = auto()
+    NO_UPDATE = auto()

@@ -4,6 +4,8 @@ from msgspec import Struct, field
 
 from gpucheck.model.trial import PeerCopies, Trial
 
+SETUP_FAILED_STATUS = 97
+
 
 class ReadError(Struct, frozen=True):
     text: str
@@ -219,3 +221,6 @@ class Host(Struct, kw_only=True):
         """The facts of a host that is known to have answered."""
         assert self.facts is not None
         return self.facts
+
+    def gpu_label(self, uuid: str | None) -> str | None:
+        return next((gpu.label for gpu in self.known.gpus if uuid and gpu.uuid == uuid), None)

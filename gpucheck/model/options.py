@@ -28,6 +28,9 @@ class Options(Struct, kw_only=True, frozen=True):
     env: dict[str, str] = field(default_factory=dict)  # may hold secrets: never reported
     share_gpus: bool = False
     dry_run: bool = False
+    computes_on_gpus: bool = False  # whatever the back end
+    ssh_key: str | None = None
+    setup_commands: list[str] = field(default_factory=list)  # shell lines, before each agent
     policy: Policy = field(default_factory=Policy)
 
     @property

@@ -12,6 +12,7 @@ from gpucheck.model.network import Network
 from gpucheck.model.performance import Performance
 from gpucheck.model.plan import Plan
 from gpucheck.model.sweep import Case, Row, Sweep
+from gpucheck.model.training import Training
 
 SCHEMA = 1
 EXIT_PASSED, EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNKNOWN, EXIT_INTERRUPTED = 0, 1, 2, 3, 130
@@ -45,10 +46,16 @@ class Report(Struct, kw_only=True):
     capped_bytes: int | None = None
     performance: Performance | None = None  # only of a sweep that finished
     results: list[Row] = field(default_factory=list)
+    training: Training | None = None
     level: str | None = None
     pairs: list[PairResult] = field(default_factory=list)
     search_rounds: int = 0
     finished_unix_s: int | None = None
+
+    @property
+    def is_unlaunched_job(self) -> bool:
+        """As after a dry run, which proves nothing whatever its exit code."""
+        return bool(self.sweep or self.level or self.training) and self.job is None
 
     def conclude(self, exit_code: int) -> "Report":
         self.findings = worst_first(self.findings)

@@ -5,11 +5,11 @@ outcomes. One good pair clears both of its members. A suspect is blamed only aft
 repeatedly beside cleared partners.
 """
 
-from collections import defaultdict, deque
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
-from statistics import median_high
+from itertools import chain, islice
 from typing import Generic, NamedTuple, TypeVar
 
 U = TypeVar("U", bound=Hashable)
@@ -36,6 +36,7 @@ class Verdict(Generic[U]):
     failing: list[U] = field(default_factory=list)
     slow: dict[U, Slowness] = field(default_factory=dict)
     broken_pairs: list[tuple[U, U]] = field(default_factory=list)  # each works with others
+    slow_pairs: dict[tuple[U, U], Slowness] = field(default_factory=dict)  # likewise
 
 
 Search = Generator[list[tuple[U, U]], list[Outcome], R]
@@ -68,27 +69,46 @@ def find_culprits(
     verdict = Verdict(ledger.cleared())
     blamed = [unit for unit, is_settled in ledger.suspects().items() if is_settled]
     verdict.failing = [unit for unit in blamed if unit not in ledger.best]
-    if slow := [unit for unit in blamed if unit in ledger.best]:
-        # In case it is the good figures that were luck.
-        (control,) = yield [ledger.fastest_pair()]
-        usual = min(ledger.usual_speed(), control.speed)
+    # What half of the units reach, so that a few very fast ones make nobody slow.
+    usual = ledger.speed_at(1 / 2)
+    if slow := [unit for unit in blamed if ledger.best.get(unit, usual) < slow_ratio * usual]:
+        (control,) = yield [ledger.fastest_pair()]  # in case it is the good figures that were luck
+        usual = min(usual, control.speed)
         bests = {unit: ledger.best[unit] for unit in slow}
         verdict.slow = {u: Slowness(s, usual) for u, s in bests.items() if s < slow_ratio * usual}
-    if doubted := ledger.failed_pairs_of_cleared():
-        outcomes = yield doubted
-        verdict.broken_pairs = [p for p, o in zip(doubted, outcomes, strict=True) if not o.passed]
+    yield from _judge_links(ledger, verdict, slow_ratio**2 * usual, usual)
     return verdict
 
 
+def _judge_links(
+    ledger: "_Ledger[U]", verdict: Verdict[U], least_speed: float, usual: float
+) -> Search[U, None]:
+    """Pairs of cleared units. They are allowed more slowness, as uplinks are often shared."""
+    doubted = ledger.bad_pairs_of_cleared(least_speed)
+    for _ in range(_SLOW_RUNS_TO_BLAME - 1):
+        if not doubted:
+            break
+        outcomes = dict(zip(doubted, (yield doubted), strict=True))
+        verdict.broken_pairs += [pair for pair, one in outcomes.items() if not one.passed]
+        verdict.slow_pairs = {
+            pair: Slowness(one.speed, usual)
+            for pair, one in outcomes.items()
+            if one.passed and one.speed < least_speed
+        }
+        doubted = list(verdict.slow_pairs)
+
+
 def round_robin(units: Sequence[U]) -> Iterator[list[tuple[U, U]]]:
-    """Rounds of disjoint pairs, in which every two meet once."""
+    """Rounds of disjoint pairs, in which every two meet once. Neighbours meet first."""
     count = len(units)
-    seats = count + count % 2  # whoever draws the spare seat sits the round out
-    ring = seats - 1
+    places = range(count + count % 2)  # whoever draws the spare one sits the round out
+    seats, ring = [*places[::2], *places[::-2]], len(places) - 1
     for turn in range(ring if count > 1 else 0):
-        facing = (((turn + step) % ring, (turn - step) % ring) for step in range(1, seats // 2))
-        places = [(turn, ring), *facing]
-        yield [(units[min(pair)], units[max(pair)]) for pair in places if max(pair) < count]
+        facing = (
+            ((turn + step) % ring, (turn - step) % ring) for step in range(1, len(seats) // 2)
+        )
+        pairs = (sorted((seats[a], seats[b])) for a, b in [(turn, ring), *facing])
+        yield [(units[first], units[second]) for first, second in pairs if second < count]
 
 
 def run_searches(
@@ -131,12 +151,13 @@ class _Ledger(Generic[U]):
                 if outcome.passed:
                     self.best[unit] = max(outcome.speed, self.best.get(unit, 0.0))
 
-    def usual_speed(self) -> float:
-        """What half of the units reach, so a few that are very fast make nobody slow."""
-        return median_high([self.best[unit] for unit in self._units if unit in self.best] or [0.0])
+    def speed_at(self, quantile: float) -> float:
+        speeds = sorted(self.best[unit] for unit in self._units if unit in self.best) or [0.0]
+        return speeds[int(quantile * len(speeds))]
 
     def cleared(self) -> list[U]:
-        least = self._slow_ratio * self.usual_speed()
+        # A high bar, since good units look slow until they have met a good partner.
+        least = self._slow_ratio * self.speed_at(3 / 4)
         return [*self._trusted, *(unit for unit in self._units if self.best.get(unit, -1) >= least)]
 
     def shows_a_difference(self) -> bool:
@@ -155,22 +176,28 @@ class _Ledger(Generic[U]):
 
     def suspects_beside_cleared(self) -> list[tuple[U, U]]:
         # Trusted partners are chosen for where they are, so no other will do.
-        free, pairs = deque(self._trusted or self.cleared()), []
+        free, pairs = list(self._trusted or self.cleared()), []
+        places = {unit: place for place, unit in enumerate(self._units)}
         for suspect, is_settled in self.suspects().items():
             if free and not is_settled:
                 met = self._partners[suspect]
-                # A new partner where there is one, or the fault could be that partner's.
-                free.rotate(-next((i for i, unit in enumerate(free) if unit not in met), 0))
-                pairs.append((free.popleft(), suspect))
+                # Neighbours in the list tend to share a switch, so try each side in turn; and a
+                # new partner where there is one, or the fault could be that partner's.
+                start = bisect(free, places[suspect], key=lambda unit: places.get(unit, 0))
+                after, before = range(start, len(free)), range(start - 1, -1, -1)
+                is_after = not met or places.get(met[-1], 0) < places[suspect]
+                nearest = chain(after, before) if is_after else chain(before, after)
+                chosen = next((place for place in nearest if free[place] not in met), 0)
+                pairs.append((free.pop(chosen), suspect))
         return pairs
 
     def fastest_pair(self) -> tuple[U, U]:
         return max(self._results, key=lambda result: result[1])[0]
 
-    def failed_pairs_of_cleared(self) -> list[tuple[U, U]]:
+    def bad_pairs_of_cleared(self, least_speed: float) -> list[tuple[U, U]]:
         free, pairs = set(self.cleared()), []
         for pair, outcome in self._results:
-            if not outcome.passed and free.issuperset(pair):
+            if (not outcome.passed or outcome.speed < least_speed) and free.issuperset(pair):
                 free.difference_update(pair)
                 pairs.append(pair)
         return pairs

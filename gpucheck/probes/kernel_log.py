@@ -13,8 +13,7 @@ from gpucheck.model.facts import KernelLine
 
 _RELEVANT = re.compile("NVRM|SXid|libnccl|mlx5.*(insufficient power|High Temperature)")
 _RECORD = re.compile(r"^\d+,\d+,(\d+),[^;]*;(.*)", re.MULTILINE)
-# A flood of one message must not push out another. An Xid's GPU and number are in this prefix.
-_KIND_CHARACTERS, _KEPT_OF_A_KIND = 36, 8
+_KEPT_OF_A_KIND, _MOST_KEPT = 8, 2000
 _JOURNAL = ("journalctl", "-k", "-b", "-q", "-n", "50000", "-o", "json", "--output-fields=MESSAGE")
 
 Records = list[tuple[int, str]]  # microseconds since boot, and the message
@@ -32,11 +31,12 @@ def read_kernel_log(timeout_s: float) -> list[KernelLine] | None:
         return None
     now_s, kinds, kept = time.monotonic(), Counter[str](), []
     for microseconds, text in reversed(records):
-        kinds[text[:_KIND_CHARACTERS]] += 1
-        if _RELEVANT.search(text) and kinds[text[:_KIND_CHARACTERS]] <= _KEPT_OF_A_KIND:
+        # A flood of one message must not push out another. An Xid's number precedes the comma.
+        kinds[kind := f"{text.partition(',')[0]} {'Fatal' in text}"] += 1
+        if _RELEVANT.search(text) and kinds[kind] <= _KEPT_OF_A_KIND:
             one_line = " ".join(text.replace(r"\x0a", " ").split())
             kept.append(KernelLine(max(0.0, round(now_s - microseconds / 1e6, 1)), one_line[:400]))
-    return kept[::-1]
+    return kept[:_MOST_KEPT][::-1]
 
 
 def _from_ring_buffer() -> Records:

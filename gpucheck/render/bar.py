@@ -28,5 +28,8 @@ class Bar:
     def advance(self, stage: str) -> None:
         self._progress.update(self._task, description=stage, advance=1)
 
+    def show(self, stage: str, done: int, total: int) -> None:
+        self._progress.update(self._task, description=stage, completed=done, total=total)
+
     def stop(self) -> None:
         self._progress.stop()

@@ -27,9 +27,7 @@ def to_html(report: Report) -> str:
         finished=summary.finished_at(report),
         findings=fold_findings(report.findings),
         hosts=[line.plain.strip() for line in summary.host_lines(report.hosts)][1:],
-        plan=[line.plain.strip() for line in summary.plan_lines(report.plan)]
-        if report.plan
-        else [],
+        plan=[line.plain.strip() for line in summary.plan_lines(report)],
         measured=[*measured_lines(report), *performance_lines(report)],
         heat_maps=list(figures.heat_maps(report)),
         curve=figures.curve(report.results),

@@ -16,7 +16,8 @@ _RESULTS = {"fail": Failure, "unknown": Error, "skip": Skipped}  # JUnit has no 
 def to_junit(report: Report) -> str:
     cases = [_verdict_case(report), *map(_finding_case, report.findings)]
     troubled = {name for found in report.findings if found.is_problem for name in found.hosts}
-    cleared = report.plan.hosts if report.plan and report.job != "fail" else []
+    is_proven = report.job != "fail" and not report.is_unlaunched_job
+    cleared = report.plan.hosts if report.plan and is_proven else []
     cases += [TestCase("healthy", printable(h.name)) for h in cleared if h.name not in troubled]
     suite = TestSuite(printable(f"gpucheck {report.command}"))
     suite.add_testcases(cases)
@@ -31,6 +32,8 @@ def _verdict_case(report: Report) -> TestCase:
     case = TestCase(printable(report.command), "gpucheck")
     if report.exit_code != EXIT_PASSED:
         case.result = [(Error if report.exit_code == EXIT_UNKNOWN else Failure)(verdict(report))]
+    elif report.is_unlaunched_job:
+        case.result = [Skipped(verdict(report))]
     case.system_out = printable(verdict(report))
     return case
 

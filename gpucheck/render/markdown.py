@@ -30,7 +30,7 @@ def _blocks(report: Report) -> Iterator[str]:
     if len(folded) > _MOST_FINDINGS:
         yield f"{len(folded) - _MOST_FINDINGS} more findings are in the JSON report."
     lines = [line.plain for line in summary.host_lines(report.hosts)] if report.hosts else []
-    lines += [line.plain for line in summary.plan_lines(report.plan)] if report.plan else []
+    lines += [line.plain for line in summary.plan_lines(report)]
     lines += measured_lines(report)
     lines += performance_lines(report)
     if lines:

@@ -1,4 +1,4 @@
-"""The figures that preflight took, a line for each kind."""
+"""The figures that preflight took, and where training left its own."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,10 @@ from gpucheck.model.units import counted
 
 
 def measured_lines(report: Report) -> Iterator[str]:
+    if (training := report.training) and training.output_dir:
+        yield f"The run's folder: {training.output_dir}"
+        if report.job != "pass" and training.checkpoint_round:
+            yield f"--resume goes on from the checkpoint of round {training.checkpoint_round}."
     by_model: defaultdict[str | None, dict[str, Figures]] = defaultdict(dict)
     for host in report.hosts:
         models = {gpu.uuid: gpu.name for gpu in host.facts.gpus} if host.facts else {}

@@ -14,7 +14,8 @@ def to_prometheus(report: Report) -> str:
     def gauge(name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"gpucheck_{name}", meaning, labels, registry=registry)
 
-    gauge("passed", "1 if the exit code was 0").set(report.exit_code == EXIT_PASSED)
+    has_passed = report.exit_code == EXIT_PASSED and not report.is_unlaunched_job
+    gauge("passed", "1 if the exit code was 0, and it was no dry run").set(has_passed)
     gauge("exit_code", "The command's exit code").set(report.exit_code)
     if report.finished_unix_s:
         gauge("finished_timestamp_seconds", "When the run ended").set(report.finished_unix_s)

@@ -59,8 +59,12 @@ def _headline(status: str, hosts: str, summary: str, cause: str) -> Text:
     )
 
 
-def plan_lines(plan: Plan) -> Iterator[Text]:
+def plan_lines(report: Report) -> Iterator[Text]:
+    if (plan := report.plan) is None:
+        return
     where = "NCCL on GPUs" if plan.backend == "nccl" else "MPI on host memory (no GPU is tested)"
+    if report.training and plan.backend == "mpi":
+        where = f"training on {'GPUs' if plan.uniform_gpus else 'CPUs'}, over MPI"
     size = f"{counted(plan.ranks, 'rank')} on {counted(len(plan.hosts), 'host')}"
     yield line(f"Plan: {size}, {where}", "bold")
     yield from _grouped(

@@ -48,7 +48,7 @@ class Terminal:
         self._print(summary.host_lines(report.hosts) if report.hosts else [])
         self._print_new_findings(report)
         if plan := report.plan:
-            self._print(summary.plan_lines(plan))
+            self._print(summary.plan_lines(report))
             if report.nccl_tests_command:
                 self._print(summary.nccl_tests_lines(plan, report.nccl_tests_command))
             if self._show_launch and report.launch:

@@ -11,8 +11,7 @@ _WORDS = {"fail": "failure", "unknown": "unknown", "warn": "warning"}
 def verdict(report: Report) -> str:
     counts = Counter(finding.status for finding in report.findings if finding.is_problem)
     problems = ", ".join(counted(n, _WORDS[status]) for status, n in counts.items())
-    is_a_job = report.sweep is not None or report.level is not None
-    nothing_ran = is_a_job and report.job is None
+    nothing_ran = report.is_unlaunched_job
     if report.exit_code == EXIT_UNKNOWN:
         return f"UNKNOWN: {problems}"
     if report.exit_code != EXIT_PASSED:
@@ -22,7 +21,11 @@ def verdict(report: Report) -> str:
         notes.append(f"{ignored} ignored")
     if nothing_ran:
         return "; ".join(["DRY RUN: nothing was launched", *notes])
-    if is_a_job and report.plan:
+    if (training := report.training) and training.history:
+        accuracy = training.history[-1].metrics.get("test_accuracy")
+        reached = "" if accuracy is None else f", to an accuracy of {accuracy:.1%}"
+        notes.insert(0, f"trained for {counted(len(training.history), 'round')}{reached}")
+    elif report.job and report.plan:
         what = "all-reduce and broadcast" if report.level else report.command
         is_checked = not report.sweep or report.sweep.check_rounds
         checked = "no wrong value" if is_checked else "values not checked (-c 0)"

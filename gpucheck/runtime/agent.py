@@ -114,6 +114,8 @@ class Agent:
             case messages.Spawn(job_id, command):
                 job = self._jobs.get(job_id)
                 return messages.FromJob(job_id, job.run(command) if job else messages.Exited(1))
+            case messages.PutFile(job_id, part):
+                self._jobs[job_id].store(part)
             case messages.EndJobs():
                 self._end_jobs()
         return messages.Done()

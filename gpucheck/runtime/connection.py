@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from gpucheck.model.facts import ContactFailure
+from gpucheck.model.facts import SETUP_FAILED_STATUS, ContactFailure
 from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.options import Options
 from gpucheck.probes.software import build_id
@@ -173,8 +173,25 @@ class Connection:
 
     def _command(self) -> list[str]:
         agent = [self._options.python, "-I", "-S", "-c", _BOOTSTRAP]
+        if lines := self._options.setup_commands:
+            agent = ["bash", "-c", "; ".join([*map(_guarded, lines), 'exec "$@"']), "bash", *agent]
         if self.is_local:
             return agent
+        key = ["-i", self._options.ssh_key] if self._options.ssh_key else []
         user = ["-l", self.entry.user] if self.entry.user else []
         port = ["-p", str(self.entry.port)] if self.entry.port else []
-        return ["ssh", *_SSH_OPTIONS, *user, *port, self.entry.name, f"exec {shlex.join(agent)}"]
+        return [
+            "ssh",
+            *_SSH_OPTIONS,
+            *key,
+            *user,
+            *port,
+            self.entry.name,
+            f"exec {shlex.join(agent)}",
+        ]
+
+
+def _guarded(line: str) -> str:
+    """Kept off the agent's own input and output."""
+    refuse = f"echo {shlex.quote(f'failed: {line}')} >&2; exit {SETUP_FAILED_STATUS}"
+    return f"eval {shlex.quote(line)} </dev/null >&2 || {{ {refuse}; }}"

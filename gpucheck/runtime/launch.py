@@ -5,6 +5,7 @@ import re
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -20,9 +21,10 @@ from gpucheck.planner.mpirun import (
 )
 from gpucheck.runtime import messages
 from gpucheck.runtime.cluster import Cluster
+from gpucheck.runtime.courier import parts_of
 from gpucheck.runtime.watchdog import Watchdog
 
-OnEvent = Callable[[messages.RankEvent | messages.Output], None]
+OnEvent = Callable[[messages.Heard], None]
 
 _TICK_S = 0.25
 _OUTPUT_LINES = 6
@@ -43,8 +45,7 @@ def run_together(cluster: Cluster, launches: list["Launch"], stage: str) -> None
     requests = {name: messages.ExpectRanks(own) for name, own in jobs.items()}
     ready = cluster.ask(requests, messages.Done, launches[0].options.timeout_s)
     running = {one.id: one for one in launches if all(h.name in ready for h in one.plan.hosts)}
-    for launch in running.values():
-        launch.start(crowding)
+    running = {job_id: one for job_id, one in running.items() if one.start(crowding)}
 
     next_check = 0.0
     while running:
@@ -72,13 +73,14 @@ class Launch:
         self,
         cluster: Cluster,
         plan: Plan,
-        tasks: list[messages.Task],
+        work: list[messages.Task] | messages.TrainOrder,
         options: Options,
         on_event: OnEvent,
     ) -> None:
         self.id, self.plan, self.options = next(_job_ids), plan, options
         self.fault: JobFault | None = None  # stays None if a host was lost: see its `failure`
-        self._cluster, self._tasks, self._on_event = cluster, tasks, on_event
+        self.files: list[Path] = []  # for the first host, before anything starts
+        self._cluster, self._work, self._on_event = cluster, work, on_event
         self._awaiting_daemon = {host.address: host for host in plan.hosts[1:]}
         self._output: deque[str] = deque(maxlen=_OUTPUT_LINES)
         self._ranks_started = self._in_box = False
@@ -90,7 +92,7 @@ class Launch:
         return self._watchdog.finished
 
     def jobs(self, crowding: Counter[str]) -> dict[str, messages.Job]:
-        plan = self.plan
+        plan, work = self.plan, self._work
         gpus: dict[str, dict[int, str | None]] = {host.name: {} for host in plan.hosts}
         for rank, (host, gpu) in enumerate(plan.placements()):
             gpus[host.name][rank] = gpu
@@ -103,21 +105,33 @@ class Launch:
                 plan.ranks,
                 own,
                 crowding[facts.boot_id] if plan.backend == "mpi" else 1,
-                self._tasks,
+                work if isinstance(work, list) else [],
+                None if isinstance(work, list) else work,
                 embedded.library if embedded else None,
             )
         return jobs
 
-    def start(self, crowding: Counter[str]) -> None:
+    def start(self, crowding: Counter[str]) -> bool:
+        """False if one of its hosts was lost."""
+        first = self.plan.hosts[0].name
+        for path in self.files:
+            with path.open("rb") as file:
+                for part in parts_of(path.name, file):
+                    request = {first: messages.PutFile(self.id, part)}
+                    if not self._cluster.ask(request, messages.Done, self.options.timeout_s):
+                        return False
         command = launch_command(self.plan, self._cluster.by_name, self.options, crowding)
-        self._cluster.send(self.plan.hosts[0].name, messages.Spawn(self.id, command))
+        self._cluster.send(first, messages.Spawn(self.id, command))
         self._watchdog = self._new_watchdog()
+        return not any(self._cluster.by_name[host.name].failure for host in self.plan.hosts)
 
     def hear(self, host: str, event: messages.JobEvent) -> None:
         self._watchdog.observe(host, event, time.monotonic())
         if isinstance(event, messages.FromRank):
             self._ranks_started = True
             self._on_event(event.event)
+        elif isinstance(event, messages.FilePart):
+            self._on_event(event)
         elif isinstance(event, messages.Output) and not self._start_daemon(event.line):
             self._keep(event.line.strip("\0 "))
             self._on_event(event)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpucheck.runtime import messages
+from gpucheck.runtime import courier, messages
 from gpucheck.runtime.mpi_env import mpi_env
 from gpucheck.runtime.nccl_log import LogFollower
 from gpucheck.runtime.processes import is_stopped, spawn
@@ -37,6 +37,12 @@ class LocalJob:
         self._listener.bind(f"\0{self._socket_name}")
         self._listener.listen(len(job.gpus))
         threading.Thread(target=self._accept, daemon=True).start()
+        if job.training:
+            outbox = courier.Outbox(self._session_folder)
+            threading.Thread(target=outbox.deliver, args=[send], daemon=True).start()
+
+    def store(self, part: messages.FilePart) -> None:
+        courier.store(part, Path(self._session_folder))
 
     def run(self, command: list[str]) -> messages.Exited:
         process = spawn(command, self._env(), subprocess.PIPE)
@@ -58,6 +64,7 @@ class LocalJob:
         return mpi_env(os.environ, self._session_folder, self._job.wheel_library) | {
             messages.RANK_SOCKET_VARIABLE: self._socket_name,
             messages.SCRATCH_FOLDER_VARIABLE: self._scratch_folder,
+            messages.SESSION_FOLDER_VARIABLE: self._session_folder,
         }
 
     def _relay_output(self, process: subprocess.Popen[bytes]) -> None:

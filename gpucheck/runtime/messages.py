@@ -2,10 +2,13 @@
 
 from msgspec import Struct
 
+from gpucheck.model.causes import Cause
 from gpucheck.model.facts import HostFacts, Reread
 from gpucheck.model.network import Outcome
 from gpucheck.model.plan import Backend
+from gpucheck.model.settings import Settings
 from gpucheck.model.sweep import Case, Row, Sweep
+from gpucheck.model.training import Mishap, Round
 from gpucheck.model.trial import Exercise, PeerCopies, Trial
 
 # An agent's first line is this and its build. It must never change: it is how versions meet.
@@ -13,6 +16,7 @@ GREETING = b"gpucheck-agent "
 HEARTBEAT_S = 1.0
 RANK_SOCKET_VARIABLE = "GPUCHECK_RANK_SOCKET"
 SCRATCH_FOLDER_VARIABLE = "GPUCHECK_SCRATCH_FOLDER"
+SESSION_FOLDER_VARIABLE = "GPUCHECK_SESSION_FOLDER"
 
 
 class Message(Struct, tag=True):
@@ -27,12 +31,20 @@ class Task(Struct):
     cases: list[Case]
 
 
+class TrainOrder(Struct):
+    settings: Settings
+    module_folders: list[str]
+    devices: list[int]  # a number for each rank's
+    least_devices: int
+
+
 class Job(Message):
     backend: Backend
     world_size: int
     gpus: dict[int, str | None]  # of this host's ranks
     ranks_sharing_memory: int
     tasks: list[Task]
+    training: TrainOrder | None  # in place of tasks
     wheel_library: str | None  # the embedded libmpi; None with --mpirun
 
     @property
@@ -86,7 +98,53 @@ class Gone(Message):
     """Sent for a rank by its agent, when its socket closes."""
 
 
-RankEvent = Joined | Step | Logging | Transport | Capped | Measured | Failed | Finished | Gone
+class Validated(Message):
+    rank: int
+    mishap: Mishap | None
+
+
+class Started(Message):
+    description: str
+
+
+class RoundDone(Message):
+    result: Round
+
+
+class ClientFailed(Message):
+    rank: int
+    round: int
+    client: int
+    mishap: Mishap
+
+
+class Crashed(Message):
+    """Comes before Failed, with what only a training rank knows."""
+
+    rank: int
+    mishap: Mishap
+    device_works: bool
+
+
+class Stopped(Message):
+    cause: Cause
+    reason: str
+
+
+TrainEvent = Validated | Started | RoundDone | ClientFailed | Crashed | Stopped
+RankEvent = (
+    Joined | Step | Logging | Transport | Capped | Measured | Failed | Finished | Gone | TrainEvent
+)
+
+
+# Either way between launcher and agent
+
+
+class FilePart(Message):
+    name: str
+    offset: int
+    data: bytes
+    is_last: bool
 
 
 # Launcher to agent
@@ -162,6 +220,11 @@ class Spawn(Message):
     command: list[str]
 
 
+class PutFile(Message):
+    job_id: int
+    part: FilePart
+
+
 class EndJobs(Message):
     pass
 
@@ -178,6 +241,7 @@ Request = (
     | ReadAgain
     | ExpectRanks
     | Spawn
+    | PutFile
     | EndJobs
 )
 
@@ -247,7 +311,8 @@ class Suspended(Message):
     ranks: list[int]
 
 
-JobEvent = Output | Exited | FromRank | Suspended
+JobEvent = Output | Exited | FromRank | Suspended | FilePart
+Heard = RankEvent | Output | FilePart  # what a launch passes on
 
 
 class FromJob(Message):

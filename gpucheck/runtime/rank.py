@@ -1,10 +1,10 @@
 """What mpirun starts: one rank, which binds its GPU, opens a communicator and runs the job."""
 
 import contextlib
-import itertools
 import os
 import socket
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -27,7 +27,7 @@ class Rank:
         self._agent.connect(f"\0{os.environ[messages.RANK_SOCKET_VARIABLE]}")
         self._emit(messages.Joined(self._number, os.getpid()))
         self._job = msgspec.json.decode(self._agent.makefile("rb").readline(), type=messages.Job)
-        self._steps = itertools.count(1)
+        self._step = 0
         self._comm: Communicator | None = None  # kept: CuPy's destructor can block
         threading.Thread(target=self._exit_with_agent, daemon=True).start()
 
@@ -44,22 +44,32 @@ class Rank:
 
     def _run(self) -> None:
         world = self._start_mpi()
+        if self._job.backend == "nccl":  # before anything, torch included, can load NCCL
+            from gpucheck.runtime.nccl_log import direct_log
+
+            self._emit(direct_log(os.environ, os.environ["TMPDIR"]))
+        if self._job.training:
+            from gpucheck.runtime.train_rank import TrainRank
+
+            TrainRank(self._job, world, self._emit, self._announce).run(self._connect)
+            return
+        from mpi4py import MPI
+
         split = self._job.tasks[0].sweep.split
         group = world.Split(split.group_of(self._number), self._number) if split else world
-        if self._job.backend == "mpi":
-            from mpi4py import MPI
-
-            from gpucheck.collectives.mpi import MpiCommunicator
-
-            comm = MpiCommunicator(MPI.Intracomm(group), over_tcp=self._job.spans_hosts)
+        with self._connect(MPI.Intracomm(group)) as comm:
             for task in self._job.tasks:
                 self._benchmark(task, comm, world)
+
+    @contextlib.contextmanager
+    def _connect(self, group: "MPI.Intracomm") -> Iterator["Communicator"]:
+        if self._job.backend == "mpi":
+            from gpucheck.collectives.mpi import MpiCommunicator
+
+            yield MpiCommunicator(group, over_tcp=self._job.spans_hosts)
             return
 
         self._begin("CUDA start-up")
-        from gpucheck.runtime.nccl_log import direct_log
-
-        self._emit(direct_log(os.environ, os.environ["TMPDIR"]))
         from gpucheck.collectives import nccl
         from gpucheck.device.cuda import CudaDevice
 
@@ -69,8 +79,7 @@ class Rank:
             unique_id = bytearray(nccl.new_unique_id() if group.rank == 0 else nccl.UNIQUE_ID_BYTES)
             group.Bcast(unique_id)
             self._comm = nccl.NcclCommunicator(device, group.size, group.rank, bytes(unique_id))
-            for task in self._job.tasks:
-                self._benchmark(task, self._comm, world)
+            yield self._comm
 
     def _start_mpi(self) -> "MPI.Intracomm":
         self._begin("MPI start-up")
@@ -79,7 +88,7 @@ class Rank:
         # NumPy's BLAS would start a thread per core in every rank.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         if self._job.backend == "mpi" and self._job.spans_hosts:
-            rooted = all(COLLECTIVES[task.sweep.collective].rooted for task in self._job.tasks)
+            rooted = {COLLECTIVES[t.sweep.collective].rooted for t in self._job.tasks} == {True}
             os.environ.update(tcp_settings(scratch, rooted=rooted) | os.environ)
         import mpi4py
 
@@ -116,7 +125,12 @@ class Rank:
 
     def _begin(self, stage: str, expected_s: float | None = None) -> None:
         timeout_s = None if expected_s is None else self._job.tasks[0].sweep.step_timeout_s
-        self._emit(messages.Step(next(self._steps), stage, expected_s or 0.0, timeout_s))
+        self._step += 1
+        self._emit(messages.Step(self._step, stage, expected_s or 0.0, timeout_s))
+
+    def _announce(self, stage: str, is_new_step: bool) -> None:
+        self._step += is_new_step
+        self._emit(messages.Step(self._step, stage))
 
     def _emit(self, event: messages.RankEvent) -> None:
         self._agent.sendall(msgspec.json.encode(event) + b"\n")

@@ -1,6 +1,7 @@
 """A GPU's trial, in a process of its own: a checked computation, one-rank NCCL, the exercise."""
 
 import time
+from statistics import median_high
 from typing import TYPE_CHECKING
 
 from gpucheck.model.trial import Exercise, Figures
@@ -80,7 +81,7 @@ def _exercise(device: "CudaDevice", nvml_index: int, exercise: Exercise) -> Figu
         tested_bytes=block.size_bytes,
         memory_gb_s=round(memory_gb_s, 2),
         host_to_device_gb_s=round(upload_gb_s, 2),
-        matmul_tflop_s=round(max(speeds), 3),
+        matmul_tflop_s=round(median_high(speeds[len(speeds) // 2 :]), 3),  # once it is warm
         load=watch.load,
     )
 

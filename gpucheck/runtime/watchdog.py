@@ -60,6 +60,8 @@ class Watchdog:
         if idle_s < self._allowance_s:
             return None
         detail = f"no rank made progress in {idle_s:.0f} s"
+        if len(laggards := self._laggards()) == 1:
+            return self._rank_fault("timeout", laggards[0], detail)
         return JobFault(kind="timeout", stage=self.stage(), hosts=self.owed_hosts(), detail=detail)
 
     def _laggards(self) -> list[int]:

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpucheck.checks.drift import check_links
-from gpucheck.checks.exercise import check_loads, check_peer_copies, check_speeds
+from gpucheck.checks.exercise import check_loads, check_peer_copies, check_speeds, check_unmeasured
 from gpucheck.checks.growth import check_growth
 from gpucheck.checks.hosts import check_hosts
 from gpucheck.checks.job import check_trial
@@ -23,7 +23,7 @@ from gpucheck.model.facts import (
     System,
 )
 from gpucheck.model.network import Endpoint
-from gpucheck.model.policy import Expectations, Policy
+from gpucheck.model.policy import Expectations, Policy, Thresholds
 from gpucheck.model.trial import Figures, Load, PeerCopies, Trial
 from gpucheck.model.units import GIB, MIB
 from tests.builders import gpu, host, options, plan_for
@@ -375,3 +375,16 @@ def test_only_the_host_with_a_bad_port_gets_an_exact_hca():
 )
 def test_expectations(expect, expected):
     assert problems(exercised({}, {}), policy=Policy(expect=expect)) == expected
+
+
+def test_an_xid_during_the_run_counts_whatever_the_lookback():
+    policy = Policy(thresholds=Thresholds(xid_lookback_hours=0))
+    assert problems(later(logged(xid(79)), log=[xid(48)]), policy=policy) == {
+        ("gpu-ecc", "fail", "a")
+    }
+
+
+def test_an_expected_speed_that_was_not_measured_is_unknown():
+    hosts = exercised({}, hosts=[node(cards=[{"process_ids": [7]}])])
+    found = check_unmeasured(plan_for(hosts), hosts, Policy(expect=Expectations(memory_gb_s=1)))
+    assert [finding.status for finding in found] == ["unknown"]

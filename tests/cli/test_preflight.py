@@ -201,3 +201,13 @@ def test_the_ci_snippets_use_real_flags(name):
         "preflight", shlex.split(line.split(">")[0])
     )
     assert parsed.params["hostfile"] == "ci/hosts"
+
+
+def test_neither_a_dry_run_nor_a_bad_path_leaves_a_pass(tmp_path):
+    for flags, exit_code in (
+        (["--dry-run", "--allow-cpu"], 0),
+        (["--html", tmp_path / "no/page"], 2),
+    ):
+        (tmp_path / "prometheus").write_text("gpucheck_passed 1\n")
+        result = gpucheck(*QUICK, "--prometheus", tmp_path / "prometheus", *flags, env=NO_GPU)
+        assert (result.exit_code, metrics(tmp_path)["gpucheck_passed",]) == (exit_code, 0)

@@ -135,12 +135,13 @@ def test_a_slow_all_reduce_within_a_host_is_traced_to_its_gpu(lab):
     assert (result.exit_code, failures(result)) == (1, [("slow-gpu", "node1", "0000:03:00.0")])
 
 
-@pytest.mark.lab("plain", hosts=2)
-def test_an_ignored_finding_is_shown_and_its_gpu_is_tested(lab):
-    equip(lab, "ok", "ecc")
-    result = lab.preflight("--strict", policy='ignore = ["gpu-ecc"]')
-    assert (result.exit_code, result.planned("ranks")) == (0, [1, 1])
-    assert (result.finding("gpu-ecc")["status"], result.finding("gpu-ecc")["ignored"]) == (
-        "skip",
-        "fail",
+@pytest.mark.lab("plain", hosts=1)
+def test_an_ignored_finding_is_shown_and_a_spare_is_judged_like_the_rest(lab):
+    equip(lab, "ecc throttles slow-memory ok")
+    result = lab.preflight("-g", 2, "--min-gpus", 2, policy='ignore = ["gpu-ecc"]')
+    assert (result.exit_code, result.problems) == (
+        0,
+        {("gpu-throttled", "node1"), ("slow-gpu", "node1")},
     )
+    assert [uuid[-2:] for uuid in result.planned("gpus")[0]] == ["02", "83"]
+    assert [result.finding("gpu-ecc")[key] for key in ("status", "ignored")] == ["skip", "fail"]

@@ -84,7 +84,8 @@ def test_a_different_fault_in_each_gpu(lab, faults):
 
 
 def xid_in_the_journal(lab):
-    lab.log_in_kernel("node2", XID.format(119))
+    for number in (119, *[31] * 20):  # a flood of another must not push it out
+        lab.log_in_kernel("node2", XID.format(number))
     lab.close_kernel_log("node2", "kmsg")
 
 

@@ -55,10 +55,27 @@ def test_exactly_the_slow_are_blamed_through_noise(cluster, seed):
     assert (set(verdict.slow), verdict.failing) == (bad, [])
 
 
-@pytest.mark.parametrize("bad", list(map(set, combinations(range(4), 2))), ids=str)
-def test_two_slow_hosts_of_four(bad):
-    verdict, _ = search(4, lambda pair: Outcome(True, 1 if pair & bad else 10), slow_ratio=0.5)
-    assert set(verdict.slow) == bad
+@pytest.mark.parametrize("count", range(3, 9))
+def test_up_to_half_can_be_slow_wherever_they_stand(count):
+    for bad in (
+        set(one) for size in range(count // 2 + 1) for one in combinations(range(count), size)
+    ):
+        verdict, _ = search(
+            count, lambda pair, bad=bad: Outcome(True, 1 if pair & bad else 10), slow_ratio=0.5
+        )
+        assert (set(verdict.slow), verdict.slow_pairs) == (bad, {})
+
+
+@pytest.mark.parametrize(("count", "rack"), [(4, 2), (6, 3), (16, 8), (15, 5), (64, 16)])
+@pytest.mark.parametrize("uplink", [Outcome(True, 1), Outcome(False)], ids=["slow", "broken"])
+def test_a_bad_uplink_is_no_hosts_fault(count, rack, uplink):
+    verdict, _ = search(
+        count,
+        lambda pair: uplink if len({unit // rack for unit in pair}) > 1 else Outcome(True, 10),
+        slow_ratio=0.5,
+    )
+    assert (verdict.failing, verdict.slow) == ([], {})
+    assert verdict.slow_pairs if uplink.passed else verdict.broken_pairs
 
 
 def test_ten_thousand_hosts_need_no_more_rounds_than_four():
@@ -79,7 +96,7 @@ def test_one_lucky_pair_makes_nobody_slow():
 
 
 def test_two_hosts_with_a_faster_link_make_nobody_slow():
-    verdict, _ = search(8, lambda pair: Outcome(True, 9 if pair == {0, 7} else 1), slow_ratio=0.5)
+    verdict, _ = search(8, lambda pair: Outcome(True, 9 if pair == {0, 1} else 1), slow_ratio=0.5)
     assert verdict.slow == {}
 
 

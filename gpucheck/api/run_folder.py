@@ -1,0 +1,84 @@
+"""A training run's folder, which the launcher alone writes."""
+
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from tensorboardX import SummaryWriter
+
+from gpucheck.api.files import write_atomically
+from gpucheck.model.errors import InputError
+from gpucheck.model.report import Report
+from gpucheck.model.settings import Settings
+from gpucheck.model.training import CHECKPOINT_FILE, Round
+from gpucheck.train.checkpoint import read_progress, require_same_job
+
+LATEST = "latest"
+
+
+def job_folder(settings: Settings) -> Path:
+    return Path(settings.log_path, "logs", settings.job_name)
+
+
+def find_resumable(request: str, settings: Settings) -> Path:
+    if request == LATEST:
+        saved = list(job_folder(settings).glob(f"*/{CHECKPOINT_FILE}"))
+        if not saved:
+            raise InputError(f"--resume: no run in {job_folder(settings)} has a checkpoint")
+        folder = max(saved, key=lambda path: path.stat().st_mtime_ns).parent
+    else:
+        folder = Path(request.removesuffix(CHECKPOINT_FILE)).absolute()
+    require_same_job(read_progress(folder / CHECKPOINT_FILE), settings, folder / CHECKPOINT_FILE)
+    return folder
+
+
+def make_run_folder(settings: Settings) -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for name in itertools.chain([stamp], (f"{stamp}-{n}" for n in itertools.count(2))):
+        try:
+            job_folder(settings).mkdir(parents=True, exist_ok=True)
+            if not (folder := job_folder(settings) / name).exists():
+                folder.mkdir()
+                break
+        except OSError as error:
+            raise InputError(f"log_path: {error.filename}: {error.strerror}") from None
+    return folder
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self.path, self.checkpoint = path, path / CHECKPOINT_FILE
+        self._events: Any = None
+        resolved = {"job_conf": msgspec.to_builtins(settings)}
+        self._write("config.yml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+
+    def rewind(self) -> list[Round]:
+        """Forget the rounds since the last checkpoint, which will be run again."""
+        history = read_progress(self.checkpoint).history if self.checkpoint.exists() else []
+        self._write("metrics.jsonl", "".join(map(_line, history)))
+        self.close()
+        self._events = SummaryWriter(str(self.path), purge_step=len(history) + 1, flush_secs=5)
+        return history
+
+    def record(self, result: Round) -> None:
+        with (self.path / "metrics.jsonl").open("a") as metrics:
+            metrics.write(_line(result))
+        for name, value in {**result.metrics, "clock_s": result.clock_s}.items():
+            self._events.add_scalar(name, value, result.round)
+
+    def write_report(self, name: str, report: Report) -> None:
+        self._write(name, msgspec.json.format(msgspec.json.encode(report)).decode())
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
+
+    def _write(self, name: str, text: str) -> None:
+        write_atomically(str(self.path / name), text)
+
+
+def _line(result: Round) -> str:
+    return msgspec.json.encode(result).decode() + "\n"

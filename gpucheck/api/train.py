@@ -1,0 +1,220 @@
+"""gpucheck train: launch, and after a failure probe again and go on from the last checkpoint."""
+
+from collections import Counter
+from functools import partial
+
+from msgspec.structs import replace
+
+from gpucheck.api.inputs import interface_choice
+from gpucheck.api.install import this_install
+from gpucheck.api.lifetime import on_cluster
+from gpucheck.api.network import retest_planned_network
+from gpucheck.api.preparation import Preparation
+from gpucheck.api.progress import TrainProgress
+from gpucheck.api.run_folder import RunFolder, make_run_folder
+from gpucheck.api.train_inputs import TrainJob
+from gpucheck.api.train_launch import TrainLaunch
+from gpucheck.checks import training as checks
+from gpucheck.checks.job import check_fault
+from gpucheck.checks.request import check_strict
+from gpucheck.model.causes import Cause
+from gpucheck.model.errors import InputError
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.job import JobFault
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Plan
+from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PASSED, Report
+from gpucheck.model.training import Training
+from gpucheck.planner.mpirun import launch_command
+from gpucheck.planner.workers import with_workers
+from gpucheck.runtime.cluster import Cluster
+
+_NCCL_STAGES = ("CUDA start-up", "NCCL start-up", "the checked all-reduce")
+
+
+def train(job: TrainJob, progress: TrainProgress) -> Report:
+    run = _Run(job, progress)
+    try:
+        for restarts in range(job.max_restarts + 1):
+            run.training.restarts, run.may_go_on = restarts, False
+            on_cluster(run.report, run.options, progress, run.attempt)
+            if not run.may_go_on:
+                break
+            progress.warn(run.report)
+    finally:
+        if run.folder:
+            run.folder.close()
+    return run.conclude()
+
+
+class _Run:
+    def __init__(self, job: TrainJob, progress: TrainProgress) -> None:
+        self.training = Training(dialect=job.settings.dialect, rounds=job.settings.rounds)
+        self.report = Report(command="train", training=self.training)
+        self.options, self.may_go_on = job.options, False
+        self.folder: RunFolder | None = None
+        self._job, self._progress = job, progress
+        self._failed_ranks: Counter[str] = Counter()
+        self._client_errors: list[Finding] = []
+        # What a new probe cannot see for itself.
+        self._carried = [Finding(Cause.CONFIG_NOTICE, "skip", [], text) for text in job.notices]
+        self._without_nccl: Finding | None = None
+
+    def attempt(self, cluster: Cluster) -> int:
+        report, hosts = self.report, cluster.connect()
+        options = self._options_for(hosts)
+        shape = partial(
+            with_workers,
+            hosts=cluster.by_name,
+            processes=self._job.processes,
+            failed=self._failed_ranks,
+        )
+        preparation = Preparation(cluster, options, report, shape)
+        report.hosts = hosts
+        preparation.add_failures(self._carried)
+        preparation.plan(hosts)
+        preparation.add(
+            [*checks.check_workers(hosts, self._job.processes), *filter(None, [self._without_nccl])]
+        )
+        if plan := report.plan:
+            report.launch = launch_command(plan, cluster.by_name, options)
+        self._progress.planned(report)
+        if plan is None or options.dry_run:
+            return EXIT_PASSED if plan else EXIT_FAILED
+
+        def leave_out(finding: Finding) -> None:
+            finding = self._counting_cpu_ranks(finding)
+            self._carried.append(finding)
+            preparation.add_failures([finding])
+
+        report.job = "fail"
+        launch = TrainLaunch(
+            cluster,
+            plan,
+            self._job,
+            options,
+            self._open_folder(),
+            report,
+            self._progress,
+            leave_out,
+        )
+        try:
+            launch.run()
+        finally:
+            self._client_errors += launch.client_errors()
+        if launch.finished:
+            return self._judge(launch)
+        lost = preparation.lost_hosts()
+        self._forget(
+            [host for host in hosts if host.failure and any(host.name in f.hosts for f in lost)]
+        )
+        self._carried += lost
+        report.findings += lost
+        self.may_go_on = True
+        for finding in self._explain(launch, launch.fault, cluster, plan) if launch.fault else []:
+            self._carried.append(finding)
+            preparation.add_failures([finding])
+        self.may_go_on &= report.plan is not None
+        return EXIT_FAILED
+
+    def conclude(self) -> Report:
+        report = self.report
+        later = [*self._client_errors, *checks.check_history(self.training.history)]
+        report.findings = later + report.findings
+        if report.exit_code == EXIT_PASSED and (refusal := list(check_strict(later, self.options))):
+            report.findings += refusal
+            report.exit_code = EXIT_FAILED
+        report.conclude(report.exit_code)
+        if self.folder:
+            self.folder.write_report("report.json", report)
+        return report
+
+    def _options_for(self, hosts: list[Host]) -> Options:
+        options = self.options
+        if options.setup_commands and not options.interface:
+            systems = (host.facts.system for host in hosts if host.facts and host.facts.system)
+            exported = {
+                system.nccl_settings.get("NCCL_SOCKET_IFNAME", ""): None for system in systems
+            }
+            first, *others = [*filter(None, exported)] or [""]
+            names = ",".join([first, *(other.lstrip("^=") for other in others)])
+            options = replace(
+                options, interface=interface_choice(None, {"NCCL_SOCKET_IFNAME": names})
+            )
+        if options.backend == "mpi":
+            return options
+        why = self._without_nccl or checks.why_not_nccl(
+            hosts, self._job.processes, options, this_install()
+        )
+        if why and options.backend == "nccl" and why.status == "skip":
+            raise InputError("--backend nccl cannot put two processes on one GPU")
+        self._without_nccl = why if options.backend == "auto" else None
+        return replace(options, backend="mpi") if self._without_nccl else options
+
+    def _open_folder(self) -> RunFolder:
+        if self.folder is None:
+            job = self._job
+            self.folder = RunFolder(job.resumed or make_run_folder(job.settings), job.settings)
+            self.training.output_dir = str(self.folder.path)
+        return self.folder
+
+    def _judge(self, launch: TrainLaunch) -> int:
+        if launch.stopped:
+            self.report.findings.append(launch.stopped)
+        if launch.has_started and not launch.stopped:
+            self.report.job = "pass"
+            return EXIT_PASSED
+        causes = {finding.id for finding in self._carried if finding.is_problem}
+        return (
+            EXIT_BAD_INPUT if causes == {Cause.BAD_INPUT} and not self.report.plan else EXIT_FAILED
+        )
+
+    def _explain(
+        self, launch: TrainLaunch, fault: JobFault, cluster: Cluster, plan: Plan
+    ) -> list[Finding]:
+        finding = check_fault(fault, plan, cluster.hosts)
+        is_an_exchange = "all-reduce" in fault.stage or fault.stage in _NCCL_STAGES
+        if is_an_exchange and (cut_off := retest_planned_network(cluster, plan)):
+            return cut_off  # the next probe finds it again, and plans around it
+        if (
+            plan.backend == "nccl"
+            and self.options.backend == "auto"
+            and fault.stage in _NCCL_STAGES
+        ):
+            self._without_nccl = checks.without_nccl(finding)
+            return []
+        if crash := launch.crashes.get(-1 if fault.rank is None else fault.rank):
+            finding = replace(
+                finding, evidence=[crash.mishap.error, *crash.mishap.traceback], fix=""
+            )
+            if crash.device_works:  # another device would do no better, unless it was the link
+                self.may_go_on = is_an_exchange
+                return [finding]
+        if fault.rank is not None:
+            host, uuid = plan.placements()[fault.rank]
+            label = cluster.by_name[host.name].gpu_label(uuid)
+            return [
+                self._counting_cpu_ranks(
+                    replace(finding, gpu=label, left_out=[host.name] if uuid else [])
+                )
+            ]
+        is_one_of_several = len(fault.hosts) == 1 < len(plan.hosts)
+        return [replace(finding, left_out=fault.hosts) if is_one_of_several else finding]
+
+    def _counting_cpu_ranks(self, finding: Finding) -> Finding:
+        """A host's last rank on CPUs takes the host with it."""
+        if finding.gpu:
+            return finding
+        (name,) = finding.hosts
+        planned = self.report.plan.hosts if self.report.plan else []
+        self._failed_ranks[name] += 1
+        is_last = all(host.ranks <= 1 for host in planned if host.name == name)
+        return replace(finding, left_out=[name]) if is_last else finding
+
+    def _forget(self, lost: list[Host]) -> None:
+        """They are not dialled again, which would only cost ssh's timeout."""
+        gone = {(host.host, host.port) for host in lost}
+        if entries := self.options.hosts:
+            kept = [entry for entry in entries if (entry.name, entry.port) not in gone]
+            self.options = replace(self.options, hosts=kept or entries)

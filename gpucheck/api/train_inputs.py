@@ -1,0 +1,82 @@
+"""From a config file and the flags to what a training run needs."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from gpucheck.api.files import read_user_file
+from gpucheck.api.install import this_install
+from gpucheck.checks.commands import pip
+from gpucheck.model.errors import InputError
+from gpucheck.model.hostfile import HostEntry
+from gpucheck.model.options import Options
+from gpucheck.model.settings import Settings
+from gpucheck.model.units import MIB
+from gpucheck.runtime.local import local_address
+
+if TYPE_CHECKING:
+    from gpucheck.train.config import Placement
+
+_LAUNCHER_MODULES = ("yaml", "safetensors", "tensorboardX", "matplotlib")
+
+
+@dataclass
+class TrainJob:
+    settings: Settings
+    options: Options
+    processes: dict[str, list[int]]
+    module_folders: list[str]
+    notices: list[str]
+    resumed: Path | None
+    max_restarts: int
+
+
+def require_train_extra(python: str) -> None:
+    if not all(map(importlib.util.find_spec, _LAUNCHER_MODULES)):
+        command = pip(python, "install", this_install().requirement("train"))
+        raise InputError(f"training needs the train extra: {command}")
+
+
+def read_job(
+    path: str,
+    overrides: Sequence[str],
+    options: Options,
+    *,
+    has_python_flag: bool,
+    resume: str | None,
+    max_restarts: int,
+) -> TrainJob:
+    from gpucheck.api.run_folder import find_resumable
+    from gpucheck.train.config import Config
+
+    config = Config(read_user_file(path, MIB), path, overrides)
+    placement, settings = config.placement, config.job.settings
+    processes = {} if options.hosts or options.ranks_per_host else placement.processes
+    options = _placed(options, placement, has_python_flag)
+    # Elsewhere, each rank reports what its own host lacks.
+    is_all_here = all(map(local_address, options.hosts or []))
+    config.refuse_mistakes(list(config.job.missing_paths()) if is_all_here else [])
+    resumed = None if resume is None else find_resumable(resume, settings)
+    folders = placement.module_folders
+    return TrainJob(settings, options, processes, folders, config.notices, resumed, max_restarts)
+
+
+def _placed(options: Options, placement: "Placement", has_python_flag: bool) -> Options:
+    """A flag wins over the config."""
+
+    def with_user(entry: HostEntry) -> HostEntry:
+        return replace(entry, user=entry.user or placement.ssh_user)
+
+    hosts = options.hosts or placement.hosts
+    return replace(
+        options,
+        hosts=list(map(with_user, hosts)) if hosts else None,
+        python=options.python if has_python_flag else placement.python or options.python,
+        ssh_key=placement.ssh_key,
+        setup_commands=placement.setup_commands,
+        computes_on_gpus=True,
+    )

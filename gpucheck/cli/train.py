@@ -1,0 +1,45 @@
+"""gpucheck train."""
+
+from typing import Any
+
+import click
+
+from gpucheck.cli.cluster_options import cluster_options
+
+
+@click.command(short_help="Federated training, on validated devices.")
+@click.argument("config", required=False, metavar="CONFIG")
+@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a job key.")
+@click.option(
+    "--resume",
+    is_flag=False,
+    flag_value="latest",
+    metavar="[FOLDER]",
+    help="Go on from a run's checkpoint. [default: this job's latest]",
+)
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(0, 1000),
+    default=3,
+    metavar="N",
+    help="After a rank or a host fails, go on without it at most N times. [default: 3]",
+)
+@cluster_options
+def train(**flags: Any) -> int:
+    """Federated training from a YAML config, in PyramidFL's or FedScale's layout.
+
+    Each device must first run the real model on a real batch. One that cannot is left out, with its
+    own error.
+
+    \b
+    Example:
+      gpucheck train examples/digits.yml --set rounds=20
+    """
+    if flags["config"] is None:
+        if flags["resume"] in (None, "latest"):
+            raise click.UsageError("Missing argument 'CONFIG'.")
+        flags["config"], flags["resume"] = flags["resume"], "latest"  # --resume CONFIG
+
+    from gpucheck.cli.train_run import run_train
+
+    return run_train(flags)

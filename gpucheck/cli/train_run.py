@@ -1,0 +1,33 @@
+"""From train's flags to its exit code."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from gpucheck.api.train_inputs import read_job, require_train_extra
+from gpucheck.cli.running import run
+from gpucheck.model.options import Options
+from gpucheck.model.report import Report
+from gpucheck.render.training import TrainingTerminal
+
+
+def run_train(flags: dict[str, Any]) -> int:
+    config, overrides = flags.pop("config"), flags.pop("overrides")
+    choices = {name: flags.pop(name) for name in ("resume", "max_restarts")}
+    choices["has_python_flag"] = flags["python"] is not None
+    require_train_extra(sys.executable)
+
+    def command(options: Options, terminal: TrainingTerminal) -> Report:
+        job = read_job(config, overrides, options, **choices)
+        terminal.note(f"dialect: {job.settings.dialect}")
+
+        from gpucheck.api.train import train
+
+        report = train(job, terminal)
+        if (training := report.training) and training.output_dir and training.history:
+            from gpucheck.render.accuracy_plot import plot_accuracy
+
+            plot_accuracy(training.history, Path(training.output_dir, "accuracy.png"))
+        return report
+
+    return run(command, flags, TrainingTerminal)

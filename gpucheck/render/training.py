@@ -1,0 +1,59 @@
+"""Training in a terminal: a bar with the time left, and a line for each test."""
+
+import time
+from collections import deque
+from datetime import timedelta
+
+from gpucheck.model.report import Report
+from gpucheck.model.training import Round, Training
+from gpucheck.render.summary import line
+from gpucheck.render.terminal import Terminal
+
+_QUIET_S = 10.0  # the longest that a log goes without a line
+_ROUNDS_IN_PACE = 50
+
+
+class TrainingTerminal(Terminal):
+    def __init__(self, *, to_stderr: bool, show_launch: bool) -> None:
+        super().__init__(to_stderr=to_stderr, show_launch=show_launch)
+        self._recent: deque[Round] = deque(maxlen=_ROUNDS_IN_PACE)
+        self._last_line = time.monotonic()
+        self._accuracy = ""
+
+    def warn(self, report: Report) -> None:
+        self._print_new_findings(report)
+
+    def trained(self, training: Training) -> None:
+        latest = training.history[-1]
+        if self._recent and self._recent[-1].round != latest.round - 1:
+            self._recent.clear()
+        self._recent.append(latest)
+        first = self._recent[0]
+        pace_s = (
+            (latest.wall_s - first.wall_s) / (latest.round - first.round)
+            if first is not latest
+            else latest.wall_s / latest.round
+        )
+        left = f"{timedelta(seconds=round(pace_s * (training.rounds - latest.round)))} left"
+        if "test_accuracy" in latest.metrics:
+            self._accuracy = f", accuracy {latest.metrics['test_accuracy']:.1%}"
+        if self._bar:
+            stage = f"round {latest.round}/{training.rounds}{self._accuracy}, {left}"
+            self._bar.show(stage, latest.round, training.rounds)
+        is_due = not self._bar and time.monotonic() - self._last_line >= _QUIET_S
+        if "test_loss" in latest.metrics or is_due:
+            self._last_line = time.monotonic()
+            self._print([line(f"{round_line(latest, training.rounds)}, {left}")], gap=False)
+
+
+def round_line(result: Round, rounds: int) -> str:
+    forms = {
+        "test_accuracy": "accuracy {:.1%}",
+        "test_loss": "test loss {:.4g}",
+        "train_loss": "train loss {:.4g}",
+    }
+    parts = [
+        form.format(result.metrics[name]) for name, form in forms.items() if name in result.metrics
+    ]
+    parts.append(f"simulated {timedelta(seconds=round(min(result.clock_s, 1e13)))}")
+    return f"round {result.round}/{rounds}: {', '.join(parts)}"

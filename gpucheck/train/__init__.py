@@ -1,0 +1,1 @@
+"""Federated training. The config modules run on the launcher, and must not import torch."""

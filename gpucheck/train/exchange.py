@@ -1,0 +1,37 @@
+"""Tensors through the Communicator that the benchmarks use."""
+
+import torch
+from torch import Tensor
+
+from gpucheck.collectives import validation
+from gpucheck.collectives.call import Call
+from gpucheck.collectives.communicator import Communicator
+from gpucheck.collectives.table import COLLECTIVES
+from gpucheck.model.sweep import Case
+
+_CHECKED_ELEMENTS = 1 << 18
+_SUM = Case("double", "sum")
+
+
+class Exchange:
+    def __init__(self, comm: Communicator, *, through_host: bool) -> None:
+        self.rank, self.size = comm.rank, comm.size
+        self._comm, self._through_host = comm, through_host
+
+    def count_wrong(self) -> int:
+        send, receive = (self._comm.device.allocate(8 * _CHECKED_ELEMENTS) for _ in range(2))
+        call = Call(COLLECTIVES["allreduce"], _SUM, send, receive, _CHECKED_ELEMENTS)
+        return validation.count_wrong(self._comm, call, seed=0)
+
+    def sum(self, values: Tensor) -> None:
+        """In place, and in doubles, so that the order of summing leaves no trace in a float."""
+        if self.size == 1:
+            return
+        staged = values.cpu() if self._through_host else values
+        if staged.is_cuda:
+            torch.cuda.synchronize()  # NCCL has a stream of its own
+        address = staged.data_ptr()
+        self._comm.bind(Call(COLLECTIVES["allreduce"], _SUM, address, address, len(staged), True))()
+        self._comm.wait()
+        if staged is not values:
+            values.copy_(staged)

@@ -1,0 +1,64 @@
+"""The names that Oort, PyramidFL and FedScale configs use, and each dialect's defaults."""
+
+FROM_PYRAMIDFL = {
+    "total_worker": "num_participants",
+    "data_mapfile": "data_map_file",
+    "client_path": "device_conf_file",
+    "user_trace": "device_avail_file",
+    "epochs": "rounds",
+    "upload_epoch": "local_steps",
+    "decay_epoch": "decay_round",
+    "overcommit": "overcommitment",
+}
+ONLY_IN_PYRAMIDFL = {*FROM_PYRAMIDFL, "enable_adapt_local_epoch", "enable_dropout", "proxy_avg"}
+ONLY_IN_FEDSCALE = set(FROM_PYRAMIDFL.values())
+OTHER_NAMES = FROM_PYRAMIDFL | {"dump_epoch": "checkpoint_interval"}
+
+# By a value's letters and digits alone.
+SPELLINGS = {
+    "gradient_policy": {"fedyogi": "yogi", "prox": "fedprox", "avg": "fedavg"},
+    "data_set": {"openimage": "openImg", "fmnist": "fashion_mnist"},
+}
+
+FEDSCALE_DEFAULTS = {
+    "num_participants": 4,
+    "rounds": 50,
+    "local_steps": 20,
+    "filter_more": 1e15,
+    "learning_rate": 0.05,
+    "decay_factor": 0.98,
+    "decay_round": 10,
+    "min_learning_rate": 5e-5,
+    "round_threshold": 30,
+    "exploration_decay": 0.98,
+    "exploration_min": 0.3,
+    "clip_bound": 0.9,
+    "cut_off_util": 0.05,
+    "yogi_eta": 3e-3,
+    "yogi_tau": 1e-8,
+    "yogi_beta": 0.9,
+    "yogi_beta2": 0.99,
+}
+DEFAULT_MODELS = {"digits": "mlp", "mnist": "cnn", "fashion_mnist": "cnn"}
+DEFAULT_FOLDERS = {"cifar10": "~/cifar10", "fashion_mnist": "/usr/share/datasets/fashion-mnist"}
+# A model's cost beside MobileNet's, as those systems profiled it.
+RELATIVE_COST = {"shufflenet": 0.0644 / 0.0554, "resnet": 0.135 / 0.0554}
+
+NO_EFFECT_AT_THE_TOP = {"executor_entry", "aggregator_entry", "use_container", "ps_port"}
+_NO_EFFECT = """
+    adam_epsilon arrival_interval async_buffer async_mode backbone backend bidirectional block_size
+    cache_dir capacity_bin cfg_file checkin_period clf_block_size clip_threshold conf_path
+    connection_timeout cuda_device data_cache display_step duplicate_data embedding_file
+    enable_importance enable_obs_client enable_obs_importance enable_obs_local_epoch engine
+    eval_interval_prior executor_configs experiment_mode exploration_alpha filter_class
+    fixed_clients force_read forward_pass fp16 full_gradient_interval gpu_device hetero_allocation
+    heterogeneity hidden_layers hidden_size home_path input_dim input_shape learners load_epoch
+    load_model load_time_stamp malicious_clients malicious_factor manager_port max_concurrency
+    max_grad_norm max_iter_store max_staleness model_avg model_path model_zoo noise_factor
+    num_class num_classes num_executors num_loaders output_dim ps_ip ps_port read_models_path
+    release_cache resampling_interval run_all sampler_path save_checkpoint save_path score_mode
+    sequential single_sim skip_partition sleep_up stale_threshold target_delta test_interval
+    test_only test_output_dir test_ratio test_train_data this_rank time_stamp timeout to_device
+    train_uniform upload_step use_cuda validate_interval wandb_token zipf_alpha
+"""
+NO_EFFECT = set(_NO_EFFECT.split())
