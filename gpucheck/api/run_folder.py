@@ -7,7 +7,9 @@ from typing import Any
 
 import msgspec
 import yaml
-from tensorboardX import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from gpucheck.api.files import write_atomically
 from gpucheck.model.errors import InputError
@@ -60,14 +62,17 @@ class RunFolder:
         history = read_progress(self.checkpoint).history if self.checkpoint.exists() else []
         self._write("metrics.jsonl", "".join(map(_line, history)))
         self.close()
-        self._events = SummaryWriter(str(self.path), purge_step=len(history) + 1, flush_secs=5)
+        self._events = EventFileWriter(str(self.path), flush_secs=5)
+        # This makes TensorBoard forget them too.
+        self._add_event(len(history) + 1, session_log=SessionLog(status=SessionLog.START))
         return history
 
     def record(self, result: Round) -> None:
         with (self.path / "metrics.jsonl").open("a") as metrics:
             metrics.write(_line(result))
-        for name, value in {**result.metrics, "clock_s": result.clock_s}.items():
-            self._events.add_scalar(name, value, result.round)
+        scalars = {**result.metrics, "clock_s": result.clock_s}
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
+        self._add_event(result.round, summary=Summary(value=values))
 
     def write_report(self, name: str, report: Report) -> None:
         self._write(name, msgspec.json.format(msgspec.json.encode(report)).decode())
@@ -75,6 +80,9 @@ class RunFolder:
     def close(self) -> None:
         if self._events:
             self._events.close()
+
+    def _add_event(self, step: int, **content: object) -> None:
+        self._events.add_event(Event(wall_time=time.time(), step=step, **content))
 
     def _write(self, name: str, text: str) -> None:
         write_atomically(str(self.path / name), text)

@@ -21,7 +21,7 @@ from gpucheck.runtime.local import local_address
 if TYPE_CHECKING:
     from gpucheck.train.config import Placement
 
-_LAUNCHER_MODULES = ("yaml", "safetensors", "tensorboardX", "matplotlib")
+_LAUNCHER_MODULES = ("yaml", "safetensors", "tensorboard", "matplotlib")
 
 
 @dataclass

@@ -52,9 +52,8 @@ class Config:
                 self.mistakes.append(f"{key}: not a key{hint}")
                 written = [entry for entry in written if entry[0] != key]
         written += self._pairs("job_conf", top.get("job_conf"))
-        written += filter(None, map(self._override, overrides))
         defaults: dict[str, Any] = {"job_name": Path(path).stem.lstrip(".") or "job"}
-        self.job = JobConf(written, defaults)
+        self.job = JobConf(written, [*filter(None, map(self._override, overrides))], defaults)
         self.mistakes += self.job.mistakes
         self.notices += self.job.notices
 

@@ -18,14 +18,16 @@ _TEXT_KEYS = ("job_name", "log_path", "model", "task", *PATH_KEYS)
 _TASK = re.compile(r"[\w.]+:\w+")
 _REGISTERED_MODEL = re.compile(r"^@register_model\(\)$.*?^def (\w+)", re.MULTILINE | re.DOTALL)
 
+Pairs = list[tuple[str, Any]]
+
 
 class JobConf:
-    def __init__(self, written: list[tuple[str, Any]], defaults: dict[str, Any]) -> None:
-        """`written` is in order: under any of its names, a key's last value wins."""
+    def __init__(self, written: Pairs, overrides: Pairs, defaults: dict[str, Any]) -> None:
+        """Under any of its names, a key's last value wins."""
         self.mistakes: list[str] = []
         self.notices: list[str] = []
         self._names: dict[str, str] = {}  # what the user called each key
-        given = self._given(written)
+        given = self._given(written + overrides)
         dialect = given.get("dialect") or _infer_dialect({key for key, _ in written})
         values = (keys.FEDSCALE_DEFAULTS if dialect == "fedscale" else {}) | defaults | given
         self.settings = Settings(**_completed(values | {"dialect": dialect}))
@@ -40,7 +42,7 @@ class JobConf:
             if path and "$" not in path and not is_unused and not os.access(path, os.R_OK):
                 yield f"{self._names.get(key, key)}: {path} is not there, or cannot be read"
 
-    def _given(self, written: list[tuple[str, Any]]) -> dict[str, Any]:
+    def _given(self, written: Pairs) -> dict[str, Any]:
         latest = {}
         for name, value in written:
             if (key := keys.OTHER_NAMES.get(name, name)) in _TYPES:

@@ -3,11 +3,10 @@
 import heapq
 import math
 import time
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
-from mpi4py import MPI
 
 from gpucheck.model.training import CHECKPOINT_FILE, MODEL_FILE, Round
 from gpucheck.train.arrays import Floats, Indices
@@ -15,6 +14,9 @@ from gpucheck.train.coordinator import Work
 from gpucheck.train.exchange import Exchange
 from gpucheck.train.federation import Federation
 from gpucheck.train.learner import Feedback
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 _UPDATED, _NON_FINITE, _FAILED = 1, 2, 3
 _COLUMNS = 1 + len(Feedback._fields)  # the outcome comes first
@@ -36,7 +38,7 @@ class Observer(Protocol):
 
 class Rounds:
     def __init__(
-        self, federation: Federation, exchange: Exchange, group: MPI.Intracomm, observer: Observer
+        self, federation: Federation, exchange: Exchange, group: "MPI.Intracomm", observer: Observer
     ) -> None:
         self._federation, self._exchange, self._group = federation, exchange, group
         self._observer, self._settings = observer, federation.settings

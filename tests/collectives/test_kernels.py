@@ -1,6 +1,8 @@
 """The real NVRTC needs no GPU to compile."""
 
+import ctypes
 import re
+from importlib.metadata import files
 
 import pytest
 
@@ -12,13 +14,15 @@ KERNELS = {"square_plus_one"} | {
 
 
 def compile_for(source, architecture):
-    from cupy.cuda import nvrtc
-
-    if architecture < 75 and nvrtc.getVersion()[0] >= 13:
-        pytest.skip("CUDA 13 has dropped this architecture")
-    program = nvrtc.createProgram(source, "kernels.cu", (), ())
-    nvrtc.compileProgram(program, [f"-arch=sm_{architecture}"])
-    return nvrtc.getPTX(program).decode()
+    """With CUDA 12's, whatever CuPy uses: CUDA 13 has dropped Pascal."""
+    (library,) = (file for file in files("nvidia-cuda-nvrtc-cu12") if file.name == "libnvrtc.so.12")
+    nvrtc, program = ctypes.CDLL(library.locate()), ctypes.c_void_p()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
+    option = ctypes.c_char_p(b"-arch=sm_%d" % architecture)
+    if status := nvrtc.nvrtcCompileProgram(program, 1, ctypes.byref(option)):
+        raise RuntimeError(f"NVRTC status {status}")
+    nvrtc.nvrtcGetPTX(program, ptx := ctypes.create_string_buffer(1 << 20))
+    return ptx.value.decode()
 
 
 @pytest.mark.parametrize("architecture", [61, 75, 90])
@@ -27,5 +31,5 @@ def test_every_kernel_compiles(architecture):
 
 
 def test_the_compiler_would_notice_a_mistake():
-    with pytest.raises(RuntimeError, match="NVRTC_ERROR_COMPILATION"):
+    with pytest.raises(RuntimeError, match="status 6"):
         compile_for(kernels.SOURCE.replace("period", "", 1), 90)

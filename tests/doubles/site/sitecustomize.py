@@ -126,6 +126,26 @@ def put_cupy_on_host():
         patch(f"{cupy.__name__}.{target}", double).start()
 
 
+def put_torch_on_host():
+    """The planned GPU is still looked up, and a task can read which one it is."""
+    from types import SimpleNamespace
+
+    def bind(uuid, threads):
+        import torch
+
+        from gpucheck.device.ordinals import ordinal_of
+
+        os.environ["DOUBLE_TORCH_DEVICE"] = f"{uuid} cuda:{ordinal_of(uuid)}"
+        torch.set_num_threads(threads)
+        return torch.device("cpu")
+
+    sys.modules["gpucheck.train.binding"] = SimpleNamespace(bind=bind)
+
+
+if os.environ.get("DOUBLE_TORCH") and "gpucheck.runtime.rank" in sys.orig_argv:
+    import torch  # noqa: F401 (first, since it needs symbols that the NCCL double lacks)
 ctypes.CDLL("libnccl.so.2", ctypes.RTLD_GLOBAL)
 if {f"gpucheck.runtime.{name}" for name in ("rank", "trial", "peer_copies")} & set(sys.orig_argv):
     put_cupy_on_host()
+if os.environ.get("DOUBLE_TORCH") and "gpucheck.runtime.rank" in sys.orig_argv:
+    put_torch_on_host()
