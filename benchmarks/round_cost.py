@@ -87,9 +87,7 @@ def selection() -> None:
         own_s, sort_s = median_seconds(
             7, lambda: coordinator.begin(7), lambda: np.argsort(sizes * 1.0)
         )
-        print(
-            f"Oort, 130 of 1,000,000, {explored:.1%} explored: {own_s:.3f} s, {own_s / sort_s:.1f} x an argsort"
-        )
+        print(f"Oort, {explored:.1%} explored: {own_s:.3f} s, {own_s / sort_s:.1f} x an argsort")
 
 
 if __name__ == "__main__":

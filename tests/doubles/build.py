@@ -23,5 +23,6 @@ def build_doubles(folder):
 
     compile_library("libnvidia-ml.so.1", "gcc", SOURCES / "nvml.c")
     compile_library("libcuda.so.1", "gcc", SOURCES / "cuda.c")
-    compile_library("libnccl.so.2", "gcc", SOURCES / "nccl.c", "-lm")
+    for name in ("libnccl.so.2", "libnccl-in-front.so"):
+        compile_library(name, "gcc", SOURCES / "nccl.c", "-lm")
     compile_library("libkernels.so", "g++", "-xc++", "-", source=_CUDA_ON_A_CPU + kernels.SOURCE)

@@ -142,10 +142,10 @@ def put_torch_on_host():
     sys.modules["gpucheck.train.binding"] = SimpleNamespace(bind=bind)
 
 
-if os.environ.get("DOUBLE_TORCH") and "gpucheck.runtime.rank" in sys.orig_argv:
-    import torch  # noqa: F401 (first, since it needs symbols that the NCCL double lacks)
-ctypes.CDLL("libnccl.so.2", ctypes.RTLD_GLOBAL)
+trains = os.environ.get("DOUBLE_TORCH") and "gpucheck.runtime.rank" in sys.orig_argv
+# torch needs the real library too, so there the double only stands in front of it.
+ctypes.CDLL("libnccl-in-front.so" if trains else "libnccl.so.2", ctypes.RTLD_GLOBAL)
 if {f"gpucheck.runtime.{name}" for name in ("rank", "trial", "peer_copies")} & set(sys.orig_argv):
     put_cupy_on_host()
-if os.environ.get("DOUBLE_TORCH") and "gpucheck.runtime.rank" in sys.orig_argv:
+if trains:
     put_torch_on_host()
