@@ -13,7 +13,7 @@ GPUCHECK = [sys.executable, "-m", "gpucheck"]
 SITE_MPIRUN = "/usr/bin/mpirun"
 # Tests run side by side, and a rank that spins would starve its own peer.
 YIELDING = "OMPI_MCA_mpi_yield_when_idle"
-_TEST_ENV = {"GITHUB_ACTIONS": "", YIELDING: "1"}
+_TEST_ENV = {"GITHUB_ACTIONS": "", YIELDING: "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass

@@ -22,6 +22,7 @@ def build_doubles(folder):
         subprocess.run([*command, *flags], input=source, text=True, check=True)
 
     compile_library("libnvidia-ml.so.1", "gcc", SOURCES / "nvml.c")
+    compile_library("libnap.so", "gcc", SOURCES / "nap.c")
     compile_library("libcuda.so.1", "gcc", SOURCES / "cuda.c")
     for name in ("libnccl.so.2", "libnccl-in-front.so"):
         compile_library(name, "gcc", SOURCES / "nccl.c", "-lm")

@@ -49,10 +49,14 @@ static int injected_status(const Comm *comm) {
 
 /* Messages: one mailbox for each ordered pair of ranks. */
 
+static void await(Mailbox *box, long full) {
+    for (int pause_us = 20; box->full != full; pause_us += pause_us < 5000 ? pause_us / 4 : 0) usleep(pause_us);
+}
+
 static void post(Comm *comm, int peer, const void *data, size_t bytes) {
     Mailbox *box = &comm->boxes[comm->rank * comm->size + peer];
     if (bytes > MAILBOX_BYTES) abort();
-    while (box->full) usleep(20);
+    await(box, 0);
     memcpy(box->bytes, data, bytes);
     if (bytes > 4096 && gpu_has(comm, "taints")) box->bytes[bytes / 2 + 2] ^= 16;
     if (gpu_has(comm, "lags")) usleep(bytes / 16);
@@ -61,7 +65,7 @@ static void post(Comm *comm, int peer, const void *data, size_t bytes) {
 
 static void fetch(Comm *comm, int peer, void *data, size_t bytes) {
     Mailbox *box = &comm->boxes[peer * comm->size + comm->rank];
-    while (!box->full) usleep(20);
+    await(box, 1);
     memcpy(data, box->bytes, bytes);
     box->full = 0;
 }

@@ -141,7 +141,8 @@ class Lab:
 
     def start(self, *arguments, env=None, as_json=True):
         flags = ["--hostfile", self.hostfile, *self.flags, *["--json"] * as_json]
-        return running.start(*arguments, *flags, "--env", running.YIELDING, env=env)
+        flags += ["--env", running.YIELDING, "--env", f"LD_PRELOAD={self.folder}/lib/libnap.so"]
+        return running.start(*arguments, *flags, env=env)
 
     def run(self, *arguments, **settings):
         return running.finish(self.start(*arguments, **settings))
@@ -153,7 +154,17 @@ class Lab:
         over_sockets = {"NCCL_DOUBLE_VIA": "NET/Socket/0"}
         spans_hosts = len(self.hostfile.read_text().strip().splitlines()) > 1
         env = over_sockets if spans_hosts else None
-        return self.run("preflight", "--level", "quick", "--policy", path, *flags, env=env)
+        return self.run(
+            "preflight",
+            "--level",
+            "quick",
+            "--policy",
+            path,
+            "--env",
+            "DOUBLE_MIB=2",
+            *flags,
+            env=env,
+        )
 
     def process_on(self, host, word):
         """The process on `host` with `word` in its command line, waiting for there to be one."""

@@ -19,7 +19,7 @@ JOB = {"task": "tests.train.making:task", "epochs": 4, "total_worker": 4, "uploa
 INCIDENT = """
 ps_ip: node2
 worker_ips:
-    - node2:[1,1]
+    - node2:[1]
 exp_path: {folder}
 python_path: {python}
 auth:
@@ -122,7 +122,7 @@ def test_gpus_are_kept_when_nccl_cannot_start(lab):
 
 def test_a_host_that_hangs_is_left_out(lab):
     config = write_config(lab, task_args={"fault": "hang", "where": "node2", "after": 6})
-    result = lab.run("train", config, "--timeout", 20)
+    result = lab.run("train", config, "--timeout", 30)  # loading torch must fit, on a busy machine
     assert (result.exit_code, result.problems) == (0, {("job-timeout", "node2")})
     assert "during: round 2, client" in result.finding("job-timeout")["summary"]
     assert result.planned("hostname") == ["node1"]

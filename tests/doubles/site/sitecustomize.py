@@ -4,6 +4,7 @@ gpucheck's own device layer, its kernels (compiled for the CPU) and cupy.cuda.nc
 """
 
 import ctypes
+import functools
 import os
 import signal
 import sys
@@ -11,8 +12,8 @@ import sys
 
 def put_cupy_on_host():
     from types import SimpleNamespace
-    from unittest.mock import patch
 
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as a rank would, before NumPy loads
     import cupy
     import numpy as np
 
@@ -81,8 +82,8 @@ def put_cupy_on_host():
                 return
             words = [a.ctypes.data if isinstance(a, Array) else int(a) for a in arguments]
             ctypes.CDLL("libkernels.so")[name](*map(ctypes.c_uint64, words))
-            if name == "fill_8" and words[1] > 1 << 21 and has("stuck-bit"):
-                ctypes.c_uint8.from_address(words[0] + (1 << 24)).value |= 1
+            if name == "fill_8" and words[1] > 1 << 17 and has("stuck-bit"):
+                ctypes.c_uint8.from_address(words[0] + (1 << 20)).value |= 1
 
         return launch
 
@@ -104,7 +105,6 @@ def put_cupy_on_host():
         def end_capture(self):
             return SimpleNamespace(launch=lambda stream: None)
 
-    # patch() refuses a name that the real CuPy lacks.
     for target, double in {
         "asarray": lambda values: np.array(values).view(Array),
         "RawModule": lambda code: SimpleNamespace(get_function=get_function),
@@ -114,7 +114,7 @@ def put_cupy_on_host():
         "cuda.Stream": Stream,
         "cuda.Memory": Memory,
         "cuda.runtime.getDeviceCount": device_count,
-        "cuda.runtime.memGetInfo": lambda: (1 << 25, 1 << 25),
+        "cuda.runtime.memGetInfo": lambda: [int(os.environ.get("DOUBLE_MIB", 32)) << 20] * 2,
         "cuda.runtime.hostAlloc": host_alloc,
         "cuda.runtime.memcpyAsync": memcpy,
         "cuda.runtime.deviceCanAccessPeer": lambda own, peer: not has("geforce", own),
@@ -123,7 +123,10 @@ def put_cupy_on_host():
         "cuda.runtime.memsetAsync": lambda ptr, byte, size, stream: ctypes.memset(ptr, byte, size),
         "cuda.runtime.streamQuery": lambda stream: 0,
     }.items():
-        patch(f"{cupy.__name__}.{target}", double).start()
+        *owners, name = target.split(".")
+        owner = functools.reduce(getattr, owners, cupy)
+        getattr(owner, name)  # the real CuPy must have it
+        setattr(owner, name, double)
 
 
 def put_torch_on_host():
