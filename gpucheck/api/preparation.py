@@ -34,13 +34,15 @@ class Preparation:
         options: Options,
         report: Report,
         shape: Callable[[Plan], Plan | None] = lambda plan: plan,
+        failures: list[Finding] | None = None,
     ) -> None:
+        """A caller that goes on changing `failures` calls `replan` after."""
         self._cluster, self._options, self._report = cluster, options, report
         self._shape = shape
         self._install = this_install()
         self._findings: list[Finding] = []
         self._library_findings: list[Finding] = []
-        self._failures: list[Finding] = []
+        self._failures = [] if failures is None else failures
         self._endpoints: dict[str, list[Endpoint]] = {}
         self._tried: set[tuple[str, str]] = set()
 
@@ -53,7 +55,7 @@ class Preparation:
         fit = [host for host in hosts if host.name in usable]
         if choose_backend(hosts, options) == "nccl":
             self._library_findings = check_libraries(fit, self._install)
-        self._replan()
+        self.replan()
         if fit:
             self._endpoints, report.networks, findings = settle_network(
                 self._cluster, fit, options.interface
@@ -67,7 +69,7 @@ class Preparation:
             return
         self._library_findings = [replace(f, left_out=f.hosts) for f in self._library_findings]
         # Under -g, a spare takes the place of a GPU that fails, and is tried in its turn.
-        while (plan := self._replan()) and (
+        while (plan := self.replan()) and (
             untried := {(host.name, gpu) for host in plan.hosts for gpu in host.gpus} - self._tried
         ):
             load_s = round(exercise.load_s) if exercise else 0
@@ -89,19 +91,19 @@ class Preparation:
         """Verdicts that a policy may ignore. One that only repeats an earlier one is dropped."""
         known = set(map(_subject, self._findings))
         self._findings += [finding for finding in findings if _subject(finding) not in known]
-        self._replan()
+        self.replan()
 
     def add_failures(self, findings: Iterable[Finding]) -> None:
         """Work that went wrong, which no policy can ignore."""
         self._failures += findings
-        self._replan()
+        self.replan()
 
     def lost_hosts(self) -> list[Finding]:
         """Findings for hosts that were lost after planning."""
         contact = check_contact(self._report.hosts, self._options.python, self._install)
         return [finding for finding in contact if finding not in self._report.findings]
 
-    def _replan(self) -> Plan | None:
+    def replan(self) -> Plan | None:
         report, options = self._report, self._options
         findings = check_contact(report.hosts, options.python, self._install)
         findings += self._findings + self._library_findings

@@ -27,10 +27,15 @@ def job_folder(settings: Settings) -> Path:
 
 def find_resumable(request: str, settings: Settings) -> Path:
     if request == LATEST:
-        saved = list(job_folder(settings).glob(f"*/{CHECKPOINT_FILE}"))
+        runs = sorted(job_folder(settings).glob("*/config.yml"), key=lambda p: p.stat().st_mtime_ns)
+        saved = [run.parent for run in runs if run.with_name(CHECKPOINT_FILE).exists()]
         if not saved:
             raise InputError(f"--resume: no run in {job_folder(settings)} has a checkpoint")
-        folder = max(saved, key=lambda path: path.stat().st_mtime_ns).parent
+        if (folder := runs[-1].parent) != saved[-1]:
+            raise InputError(
+                f"--resume: the latest run, {folder}, has no checkpoint; "
+                f"for the last that has, give --resume {saved[-1]}"
+            )
     else:
         folder = Path(request.removesuffix(CHECKPOINT_FILE)).absolute()
     require_same_job(read_progress(folder / CHECKPOINT_FILE), settings, folder / CHECKPOINT_FILE)
@@ -54,8 +59,15 @@ class RunFolder:
     def __init__(self, path: Path, settings: Settings) -> None:
         self.path, self.checkpoint = path, path / CHECKPOINT_FILE
         self._events: Any = None
+        # A resumed run may yet be refused, and must then leave the earlier one's files alone.
+        self._held: dict[str, str] | None = {} if self.checkpoint.exists() else None
         resolved = {"job_conf": msgspec.to_builtins(settings)}
         self._write("config.yml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+
+    def take_over(self) -> None:
+        held, self._held = self._held or {}, None
+        for name, text in held.items():
+            self._write(name, text)
 
     def rewind(self) -> list[Round]:
         """Forget the rounds since the last checkpoint, which will be run again."""
@@ -85,7 +97,10 @@ class RunFolder:
         self._events.add_event(Event(wall_time=time.time(), step=step, **content))
 
     def _write(self, name: str, text: str) -> None:
-        write_atomically(str(self.path / name), text)
+        if self._held is None:
+            write_atomically(str(self.path / name), text)
+        else:
+            self._held[name] = text
 
 
 def _line(result: Round) -> str:

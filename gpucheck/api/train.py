@@ -1,6 +1,5 @@
 """gpucheck train: launch, and after a failure probe again and go on from the last checkpoint."""
 
-from collections import Counter
 from functools import partial
 
 from msgspec.structs import replace
@@ -12,6 +11,7 @@ from gpucheck.api.network import retest_planned_network
 from gpucheck.api.preparation import Preparation
 from gpucheck.api.progress import TrainProgress
 from gpucheck.api.run_folder import RunFolder, make_run_folder
+from gpucheck.api.train_blame import Blame
 from gpucheck.api.train_inputs import TrainJob
 from gpucheck.api.train_launch import TrainLaunch
 from gpucheck.checks import training as checks
@@ -55,28 +55,22 @@ class _Run:
         self.options, self.may_go_on = job.options, False
         self.folder: RunFolder | None = None
         self._job, self._progress = job, progress
-        self._failed_ranks: Counter[str] = Counter()
+        self._blame = Blame()
         self._client_errors: list[Finding] = []
-        # What a new probe cannot see for itself.
-        self._carried = [Finding(Cause.CONFIG_NOTICE, "skip", [], text) for text in job.notices]
         self._without_nccl: Finding | None = None
 
     def attempt(self, cluster: Cluster) -> int:
         report, hosts = self.report, cluster.connect()
         options = self._options_for(hosts)
+        processes, blame = self._job.processes, self._blame
         shape = partial(
-            with_workers,
-            hosts=cluster.by_name,
-            processes=self._job.processes,
-            failed=self._failed_ranks,
+            with_workers, hosts=cluster.by_name, processes=processes, failed=blame.failed_ranks
         )
-        preparation = Preparation(cluster, options, report, shape)
-        report.hosts = hosts
-        preparation.add_failures(self._carried)
+        preparation = Preparation(cluster, options, report, shape, failures=blame.findings)
         preparation.plan(hosts)
-        preparation.add(
-            [*checks.check_workers(hosts, self._job.processes), *filter(None, [self._without_nccl])]
-        )
+        notes = [Finding(Cause.CONFIG_NOTICE, "skip", [], text) for text in self._job.notices]
+        notes += filter(None, [self._without_nccl])
+        preparation.add([*checks.check_workers(hosts, processes), *notes])
         if plan := report.plan:
             report.launch = launch_command(plan, cluster.by_name, options)
         self._progress.planned(report)
@@ -84,9 +78,8 @@ class _Run:
             return EXIT_PASSED if plan else EXIT_FAILED
 
         def leave_out(finding: Finding) -> None:
-            finding = self._counting_cpu_ranks(finding)
-            self._carried.append(finding)
-            preparation.add_failures([finding])
+            blame.device(finding, report.plan)
+            preparation.replan()
 
         report.job = "fail"
         launch = TrainLaunch(
@@ -106,16 +99,11 @@ class _Run:
         if launch.finished:
             return self._judge(launch)
         lost = preparation.lost_hosts()
-        self._forget(
-            [host for host in hosts if host.failure and any(host.name in f.hosts for f in lost)]
-        )
-        self._carried += lost
-        report.findings += lost
-        self.may_go_on = True
-        for finding in self._explain(launch, launch.fault, cluster, plan) if launch.fault else []:
-            self._carried.append(finding)
-            preparation.add_failures([finding])
-        self.may_go_on &= report.plan is not None
+        may_go_on = self._settle(launch, launch.fault, cluster, plan) if launch.fault else True
+        self.may_go_on = preparation.replan() is not None and may_go_on
+        # The next probe does not dial them, which would only cost ssh's timeout.
+        self._forget([cluster.by_name[name] for finding in lost for name in finding.hosts])
+        blame.findings += lost
         return EXIT_FAILED
 
     def conclude(self) -> Report:
@@ -165,55 +153,34 @@ class _Run:
         if launch.has_started and not launch.stopped:
             self.report.job = "pass"
             return EXIT_PASSED
-        causes = {finding.id for finding in self._carried if finding.is_problem}
+        causes = {finding.id for finding in self._blame.findings if finding.is_problem}
         return (
             EXIT_BAD_INPUT if causes == {Cause.BAD_INPUT} and not self.report.plan else EXIT_FAILED
         )
 
-    def _explain(
-        self, launch: TrainLaunch, fault: JobFault, cluster: Cluster, plan: Plan
-    ) -> list[Finding]:
-        finding = check_fault(fault, plan, cluster.hosts)
+    def _settle(self, launch: TrainLaunch, fault: JobFault, cluster: Cluster, plan: Plan) -> bool:
+        """Records who is at fault, and gives whether another launch could do better."""
+        finding, blame = check_fault(fault, plan, cluster.hosts), self._blame
         is_an_exchange = "all-reduce" in fault.stage or fault.stage in _NCCL_STAGES
         if is_an_exchange and (cut_off := retest_planned_network(cluster, plan)):
-            return cut_off  # the next probe finds it again, and plans around it
-        if (
-            plan.backend == "nccl"
-            and self.options.backend == "auto"
-            and fault.stage in _NCCL_STAGES
-        ):
+            blame.findings += cut_off  # the next probe finds it again, and plans around it
+            return True
+        may_use_mpi = plan.backend == "nccl" and self.options.backend == "auto"
+        if may_use_mpi and fault.stage in _NCCL_STAGES:
             self._without_nccl = checks.without_nccl(finding)
-            return []
+            return True
         if crash := launch.crashes.get(-1 if fault.rank is None else fault.rank):
-            finding = replace(
-                finding, evidence=[crash.mishap.error, *crash.mishap.traceback], fix=""
-            )
+            evidence = [crash.mishap.error, *crash.mishap.traceback]
+            finding = replace(finding, evidence=evidence, fix="")
             if crash.device_works:  # another device would do no better, unless it was the link
-                self.may_go_on = is_an_exchange
-                return [finding]
-        if fault.rank is not None:
-            host, uuid = plan.placements()[fault.rank]
-            label = cluster.by_name[host.name].gpu_label(uuid)
-            return [
-                self._counting_cpu_ranks(
-                    replace(finding, gpu=label, left_out=[host.name] if uuid else [])
-                )
-            ]
-        is_one_of_several = len(fault.hosts) == 1 < len(plan.hosts)
-        return [replace(finding, left_out=fault.hosts) if is_one_of_several else finding]
-
-    def _counting_cpu_ranks(self, finding: Finding) -> Finding:
-        """A host's last rank on CPUs takes the host with it."""
-        if finding.gpu:
-            return finding
-        (name,) = finding.hosts
-        planned = self.report.plan.hosts if self.report.plan else []
-        self._failed_ranks[name] += 1
-        is_last = all(host.ranks <= 1 for host in planned if host.name == name)
-        return replace(finding, left_out=[name]) if is_last else finding
+                blame.findings.append(finding)
+                return is_an_exchange
+        if not is_an_exchange and blame.follows_the_work(finding, fault):
+            return False
+        blame.fault(finding, fault, plan, cluster.by_name)
+        return True
 
     def _forget(self, lost: list[Host]) -> None:
-        """They are not dialled again, which would only cost ssh's timeout."""
         gone = {(host.host, host.port) for host in lost}
         if entries := self.options.hosts:
             kept = [entry for entry in entries if (entry.name, entry.port) not in gone]

@@ -1,6 +1,7 @@
 """From a config file and the flags to what a training run needs."""
 
 import importlib.util
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,12 @@ def read_job(
     options = _placed(options, placement, has_python_flag)
     # Elsewhere, each rank reports what its own host lacks.
     is_all_here = all(map(local_address, options.hosts or []))
-    config.refuse_mistakes(list(config.job.missing_paths()) if is_all_here else [])
+    missing = list(config.job.missing_paths()) if is_all_here else []
+    if is_all_here and options.python == placement.python and not shutil.which(options.python):
+        missing.append(f"python_path: {options.python} is not there")
+    config.refuse_mistakes(missing)
+    if placement.ssh_key and not is_all_here and not Path(placement.ssh_key).exists():
+        config.notices.append(f"auth.ssh_private_key: {placement.ssh_key} is not there")
     resumed = None if resume is None else find_resumable(resume, settings)
     folders = placement.module_folders
     return TrainJob(settings, options, processes, folders, config.notices, resumed, max_restarts)

@@ -42,7 +42,7 @@ class TrainLaunch:
         self._cluster, self._folder, self._progress = cluster, folder, progress
         self._report, self._training, self._leave_out = report, report.training, leave_out
         self._placements = plan.placements()
-        self._first_errors: dict[int, messages.ClientFailed] = {}  # by rank
+        self._first_errors: dict[int, messages.WorkFailed] = {}  # by rank
         self._error_counts: Counter[int] = Counter()
 
         devices = device_numbers(plan)
@@ -74,12 +74,11 @@ class TrainLaunch:
                 training.checkpoint_round = len(read_progress(folder.checkpoint).history)
 
     def client_errors(self) -> Iterator[Finding]:
-        for rank, first in sorted(self._first_errors.items(), key=lambda item: item[1].round):
+        for rank, first in self._first_errors.items():
             host, uuid = self._placements[rank]
-            what = f"client {first.client} of round {first.round}"
             count = self._error_counts[rank]
             yield checks.client_failed(
-                self._cluster.by_name[host.name], uuid, rank, what, first.mishap, count
+                self._cluster.by_name[host.name], uuid, rank, first.work, first.mishap, count
             )
 
     def _record(self, event: messages.Heard) -> None:
@@ -88,15 +87,16 @@ class TrainLaunch:
                 self._validated(event)
             case messages.Started(description):
                 self.has_started = True
+                self._folder.take_over()
                 self._progress.note(description)
             case messages.RoundDone(result):
                 self._training.history.append(result)
                 self._folder.record(result)
                 self._progress.trained(self._training)
-            case messages.ClientFailed(rank, round_number, client, mishap):
+            case messages.WorkFailed(rank, work, mishap):
                 self._error_counts[rank] += 1
                 if self._first_errors.setdefault(rank, event) is event:
-                    self._progress.note(f"client {client} of round {round_number}: {mishap.error}")
+                    self._progress.note(f"{work}: {mishap.error}")
             case messages.Crashed(rank):
                 self.crashes[rank] = event
             case messages.Stopped(cause, reason):

@@ -24,7 +24,7 @@ def why_not_nccl(
     with_gpus = [host for host in hosts if host.facts and visibility(host.facts).gpus]
     for host in with_gpus:
         is_crowded = (options.ranks_per_host or 0) > len(visibility(host.known).gpus)
-        if is_crowded or max(processes.get(host.host, [1])) > 1:
+        if is_crowded or max(processes.get(host.label, [1])) > 1:
             summary = f"{_THROUGH_HOST}, as NCCL cannot put two processes on one GPU"
             return Finding(Cause.NCCL_UNUSED, "skip", [], summary)
     faults = [fault for host in with_gpus for fault in check_nccl_beside_lost_gpu(host)]
@@ -40,8 +40,8 @@ def without_nccl(fault: Finding) -> Finding:
 def check_workers(hosts: list[Host], processes: dict[str, list[int]]) -> Iterator[Finding]:
     for host in hosts:
         present = len(visibility(host.facts).gpus) if host.facts else 0
-        if present and any(processes.get(host.host, [])[present:]):
-            asked = len(processes[host.host])
+        if present and any(processes.get(host.label, [])[present:]):
+            asked = len(processes[host.label])
             summary = f"worker_ips lists {asked} GPUs; it has {present}, so the rest get no process"
             fix = "Shorten its list, or see `gpucheck probe` for a GPU that is missing"
             yield Finding(Cause.TOO_MANY_GPUS_REQUESTED, "warn", [host.name], summary, fix=fix)

@@ -19,7 +19,9 @@ def run_train(flags: dict[str, Any]) -> int:
 
     def command(options: Options, terminal: TrainingTerminal) -> Report:
         job = read_job(config, overrides, options, **choices)
-        terminal.note(f"dialect: {job.settings.dialect}")
+        settings = job.settings
+        what = settings.task or f"{settings.model} on {settings.data_set}"
+        terminal.note(f"{what}; dialect: {settings.dialect}")
 
         from gpucheck.api.train import train
 

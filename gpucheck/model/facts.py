@@ -217,6 +217,11 @@ class Host(Struct, kw_only=True):
     reread: Reread | None = None
 
     @property
+    def label(self) -> str:
+        """That of the entry which listed it."""
+        return self.host if self.port is None else f"{self.host}:{self.port}"
+
+    @property
     def known(self) -> HostFacts:
         """The facts of a host that is known to have answered."""
         assert self.facts is not None

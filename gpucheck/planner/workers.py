@@ -13,9 +13,9 @@ from gpucheck.planner.devices import visibility
 def with_workers(
     plan: Plan, hosts: Mapping[str, Host], processes: dict[str, list[int]], failed: Counter[str]
 ) -> Plan | None:
-    """`processes` is by listed name. `failed` counts ranks on CPUs, which have no UUID."""
+    """`processes` is by label. `failed` counts ranks on CPUs, which have no UUID."""
     shaped = (
-        _shape(own, hosts[own.name], processes.get(own.host), failed[own.name])
+        _shape(own, hosts[own.name], processes.get(hosts[own.name].label), failed[own.name])
         for own in plan.hosts
     )
     members = [own for own in shaped if own.ranks > 0]

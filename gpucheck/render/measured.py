@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from gpucheck.model.report import Report
+from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_PASSED, Report
 from gpucheck.model.trial import Figures
 from gpucheck.model.units import counted
 
@@ -11,7 +11,7 @@ from gpucheck.model.units import counted
 def measured_lines(report: Report) -> Iterator[str]:
     if (training := report.training) and training.output_dir:
         yield f"The run's folder: {training.output_dir}"
-        if report.job != "pass" and training.checkpoint_round:
+        if report.exit_code not in (EXIT_PASSED, EXIT_BAD_INPUT) and training.checkpoint_round:
             yield f"--resume goes on from the checkpoint of round {training.checkpoint_round}."
     by_model: defaultdict[str | None, dict[str, Figures]] = defaultdict(dict)
     for host in report.hosts:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from gpucheck.model.findings import Finding
 from gpucheck.model.report import Report
 from gpucheck.model.sweep import Case, Row
 from gpucheck.render import nccl_tests, rows, summary
@@ -25,7 +24,7 @@ class Terminal:
         self._status = Console(stderr=True, soft_wrap=True)
         self._out = self._status if to_stderr else Console(soft_wrap=True)
         self._show_launch = show_launch
-        self._shown: list[Finding] = []
+        self._shown: set[str] = set()
         self._report: Report | None = None
         self._case: Case | None = None  # of the latest row
         self._bar: Bar | None = None
@@ -100,9 +99,8 @@ class Terminal:
             print(*lines, sep="\n", file=self._out.file, flush=True)
 
     def _print_new_findings(self, report: Report) -> None:
-        shown = set(map(id, self._shown))
-        new = [finding for finding in report.findings if id(finding) not in shown]
-        self._shown += new
+        new = [finding for finding in report.findings if repr(finding) not in self._shown]
+        self._shown.update(map(repr, new))
         self._print(summary.finding_lines(new))
 
     def _print(self, lines: Iterable[Text], *, gap: bool = True) -> None:

@@ -12,7 +12,7 @@ def describe(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:1000]
 
 
-def mishap_of(error: Exception) -> Mishap:
+def mishap_of(error: BaseException) -> Mishap:
     if isinstance(error, InputError):
         return Mishap(" ".join(error.args)[:1000], is_bad_input=True)
     frames = traceback.extract_tb(error.__traceback__)[-_FRAMES:]

@@ -111,10 +111,9 @@ class RoundDone(Message):
     result: Round
 
 
-class ClientFailed(Message):
+class WorkFailed(Message):
     rank: int
-    round: int
-    client: int
+    work: str  # a client of a round, or a test
     mishap: Mishap
 
 
@@ -131,7 +130,7 @@ class Stopped(Message):
     reason: str
 
 
-TrainEvent = Validated | Started | RoundDone | ClientFailed | Crashed | Stopped
+TrainEvent = Validated | Started | RoundDone | WorkFailed | Crashed | Stopped
 RankEvent = (
     Joined | Step | Logging | Transport | Capped | Measured | Failed | Finished | Gone | TrainEvent
 )

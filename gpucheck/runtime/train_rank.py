@@ -66,8 +66,8 @@ class TrainRank:
         self._stage = stage
         self._announce(stage, False)
 
-    def client_failed(self, round_number: int, client: int, error: Exception) -> None:
-        self._emit(messages.ClientFailed(self._world.rank, round_number, client, mishap_of(error)))
+    def failed(self, work: str, error: Exception) -> None:
+        self._emit(messages.WorkFailed(self._world.rank, work, mishap_of(error)))
 
     def finished(self, result: Round) -> None:
         self._emit(messages.RoundDone(result))
@@ -105,7 +105,7 @@ class TrainRank:
             federation.check_device()
             if saved:
                 federation.restore(bytes(saved))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._emit(messages.Validated(rank, mishap_of(error)))
             return None
         return federation

@@ -25,7 +25,7 @@ _MOST_MISTAKES = 50
 @dataclass
 class Placement:
     hosts: list[HostEntry] | None = None
-    processes: dict[str, list[int]] = field(default_factory=dict)  # on each GPU, by listed name
+    processes: dict[str, list[int]] = field(default_factory=dict)  # on each GPU, by label
     python: str | None = None
     ssh_user: str | None = None
     ssh_key: str | None = None
@@ -99,7 +99,7 @@ class Config:
                         replace(entry, slots=0) if match and not any(counts) else entry
                     )
                     if counts:
-                        placement.processes[entry.name] = counts
+                        placement.processes[entry.label] = counts
         placement.hosts = list(hosts.values()) or None
         if hosts and all(entry.slots == 0 for entry in hosts.values()):
             self.mistakes.append("worker_ips: it asks for no process")

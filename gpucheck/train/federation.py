@@ -28,6 +28,7 @@ class Federation:
         self.server = Server(settings, model.weights.clone(), len(model.parameters))
         # Every rank has one, since any of them may turn out to be the first that works.
         self.coordinator = Coordinator(local, task.clients.sizes, 4 * len(model.weights))
+        self._initial_weights = model.weights.cpu().clone()
         self.history: list[Round] = []
         labels = [own.labels for own in (task.train, task.test) if own.labels is not None]
         counts = [len(task.train), len(task.test), len(model.weights)]
@@ -36,7 +37,10 @@ class Federation:
         )
 
     def check_device(self) -> None:
-        self.learner.check(self.server.weights, int(self.coordinator.usable.argmax()))
+        """With the initial weights, since later ones may have diverged on any device."""
+        usable = np.flatnonzero(self.coordinator.usable)
+        clients = np.unique(usable[[0, len(usable) // 2, -1]]).tolist()
+        self.learner.check(self._initial_weights.to(self.server.weights.device), clients)
 
     def describe(self) -> str:
         task, usable = self.learner.task, self.coordinator.usable

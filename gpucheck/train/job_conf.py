@@ -15,6 +15,7 @@ from gpucheck.train import keys
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 _TEXT_KEYS = ("job_name", "log_path", "model", "task", *PATH_KEYS)
+_OORT_KEYS = ("round_", "pacer_", "exploration_", "blacklist_", "clip_", "cut_", "sample_window")
 _TASK = re.compile(r"[\w.]+:\w+")
 _REGISTERED_MODEL = re.compile(r"^@register_model\(\)$.*?^def (\w+)", re.MULTILINE | re.DOTALL)
 
@@ -29,9 +30,11 @@ class JobConf:
         self._names: dict[str, str] = {}  # what the user called each key
         given = self._given(written + overrides)
         dialect = given.get("dialect") or _infer_dialect({key for key, _ in written})
-        values = (keys.FEDSCALE_DEFAULTS if dialect == "fedscale" else {}) | defaults | given
+        values = _defaults(dialect) | defaults | given
         self.settings = Settings(**_completed(values | {"dialect": dialect}))
         self.mistakes += self._conflicts()
+        if "data_dir" in given and not ("data_set" in self._names or self.settings.task):
+            self.mistakes.append("data_set: it is needed beside data_dir, as the default is digits")
         self.notices += self._unused(given)
 
     def missing_paths(self) -> Iterator[str]:
@@ -87,8 +90,18 @@ class JobConf:
             reasons |= dict.fromkeys(("num_clients", "dirichlet_alpha"), "beside a client map")
         if own.dialect == "fedscale":
             reasons |= dict.fromkeys(("model_size", "clock_factor"), "in the fedscale dialect")
+        if own.gradient_policy != "yogi":
+            reasons |= {key: "without yogi" for key in given if key.startswith("yogi_")}
+        if own.sample_mode != "oort":
+            reasons |= {key: "without oort" for key in given if key.startswith(_OORT_KEYS)}
+        if own.data_set == "digits" and not own.task:
+            reasons["data_dir"] = "with digits"
+        # A resolved config spells out every default, and those deserve no notice.
+        usual = Settings(
+            **_completed({"dialect": own.dialect, "model": own.model} | _defaults(own.dialect))
+        )
         for key, reason in reasons.items():
-            if key in given and given[key] != getattr(Settings(), key):
+            if key in given and given[key] != getattr(usual, key):
                 yield f"{key} has no effect {reason}"
 
 
@@ -106,6 +119,10 @@ def _converted(key: str, value: Any) -> Any:
         value = str(value)
     # Not strict, since YAML reads 1e-4 as text.
     return msgspec.convert(value, kind, strict=False)
+
+
+def _defaults(dialect: str) -> dict[str, Any]:
+    return keys.FEDSCALE_DEFAULTS if dialect == "fedscale" else {}
 
 
 def _letters(text: str) -> str:

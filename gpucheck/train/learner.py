@@ -10,6 +10,7 @@ from torch import Tensor
 from gpucheck.model.settings import Settings
 from gpucheck.train.arrays import Indices
 from gpucheck.train.flat import FlatModel
+from gpucheck.train.seeding import seed_everything
 from gpucheck.train.task import Task
 
 
@@ -30,10 +31,16 @@ class Learner:
         self._velocity = torch.zeros_like(self.model.parameters)
         self._is_proximal = settings.proxy_avg or settings.gradient_policy == "fedprox"
 
-    def check(self, weights: Tensor, client: int) -> None:
+    def check(self, weights: Tensor, clients: list[int]) -> None:
         """The real model, forward and backward on a real batch, and then as testing runs it."""
-        if not np.isfinite(self.train(weights, client, 0, steps=1, dropout=0)).all():
-            raise FloatingPointError("the loss or the gradient of one batch is not finite")
+        for client in clients:  # a bad sample is one client's fault, and not the device's
+            try:
+                if np.isfinite(self.train(weights, client, 0, steps=1, dropout=0)).all():
+                    break
+                raise FloatingPointError(f"a batch of client {client + 1} gives NaN or infinity")
+            except (FloatingPointError, OSError):
+                if client == clients[-1]:
+                    raise
         self.test(weights, 0, ranks=len(self.task.test))
 
     def train(
@@ -42,7 +49,7 @@ class Learner:
         """Leaves the client's update, its weights less the global ones, in `model.weights`."""
         settings, model = self._settings, self.model
         random = np.random.default_rng([settings.seed, round_number, client])
-        self._seed_torch(int(random.integers(2**63)))
+        seed_everything(int(random.integers(2**63)), self._device)
         samples = self.task.clients.samples_of(client)
         rows = shuffled_batches(samples, settings.batch_size, steps, random)
         rate, count = settings.learning_rate_in(round_number), len(model.parameters)
@@ -54,6 +61,7 @@ class Learner:
             model.gradient.zero_()
             loss = self.task.loss(model.module(inputs), targets)
             loss.mean().backward()
+            model.reclaim()
             losses.append(loss.detach())
             # torch.optim.SGD's rule, on the whole vector at once.
             model.gradient.add_(model.parameters, alpha=settings.weight_decay)
@@ -79,7 +87,7 @@ class Learner:
         self.model.module.eval()
         sums, judged = torch.zeros(2, dtype=torch.float64, device=self._device), 0
         for start in range(rank * size, len(test), ranks * size):
-            self._seed_torch(start)
+            seed_everything(start, self._device)
             ((inputs, targets),) = test.batches(
                 np.arange(start, min(len(test), start + size))[None]
             )
@@ -102,11 +110,6 @@ class Learner:
         for squared in first_pass[1:]:
             smoothed = (1 - decay) * smoothed + decay * squared
         return Feedback(float(values.mean()), smoothed**0.5, norm, rows.size)
-
-    def _seed_torch(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond
-        if self._device.type == "cuda":
-            torch.cuda.manual_seed(seed)
 
 
 def shuffled_batches(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _UPDATED, _NON_FINITE, _FAILED = 1, 2, 3
 _COLUMNS = 1 + len(Feedback._fields)  # the outcome comes first
-_MOST_ROUNDS_NOT_FINITE = 10
+_NAN_ROUNDS, _NAN_ROUNDS_AT_THE_END = 10, 2  # in a row, with no other update
 
 
 class Observer(Protocol):
@@ -29,7 +29,7 @@ class Observer(Protocol):
 
     def detail(self, stage: str) -> None: ...
 
-    def client_failed(self, round_number: int, client: int, error: Exception) -> None: ...
+    def failed(self, work: str, error: Exception) -> None: ...
 
     def finished(self, result: Round) -> None: ...
 
@@ -69,6 +69,8 @@ class Rounds:
         if self._leads:
             observer.save(CHECKPOINT_FILE, federation.checkpoint_file())
             observer.save(MODEL_FILE, federation.model_file())
+        if "test_loss" not in history[-1].metrics:
+            return "the last test failed or gave NaN, so the saved model is unproven"
         return None
 
     def _share_weights(self) -> None:
@@ -109,7 +111,7 @@ class Rounds:
             round=number,
             clock_s=federation.coordinator.clock_s,
             wall_s=time.monotonic() - started,
-            metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
+            metrics=metrics,
             clients=(work.clients + 1).tolist(),
             non_finite=int((outcomes == _NON_FINITE).sum()),
             failed=int((outcomes == _FAILED).sum()),
@@ -138,20 +140,30 @@ class Rounds:
                 self._weights, client, number, int(work.steps[slot]), float(work.dropout[slot])
             )
         except Exception as error:
-            self._observer.client_failed(number, client + 1, error)
+            self._observer.failed(f"client {client + 1} of round {number}", error)
+            outcome = _FAILED
         else:
-            return [_UPDATED, *feedback] if np.isfinite(feedback).all() else [_NON_FINITE, *nothing]
+            if np.isfinite(feedback).all():
+                return [_UPDATED, *feedback]
+            outcome = _NON_FINITE
         # If it was the device and not the client, this raises too, and the rank is replaced.
         self._federation.check_device()
-        return [_FAILED, *nothing]
+        return [outcome, *nothing]
 
     def _test(self, number: int) -> dict[str, float]:
         learner, exchange = self._federation.learner, self._exchange
         self._observer.begin(f"the test after round {number}")
-        sums = self._totals.new_tensor(learner.test(self._weights, exchange.rank, exchange.size))
+        sums = self._totals.new_full([3], math.nan)
+        try:
+            sums = sums.new_tensor(learner.test(self._weights, exchange.rank, exchange.size))
+        except Exception as error:  # a bad test sample must not cost the training
+            self._observer.failed(f"the test after round {number}", error)
+            self._federation.check_device()
         self._observer.begin(f"the all-reduce of the test after round {number}")
         exchange.sum(sums)
         loss, right, judged = sums.tolist()
+        if not math.isfinite(loss):
+            return {}
         accuracy = {"test_accuracy": right / judged} if judged else {}
         return accuracy | {"test_loss": loss / len(learner.task.test)}
 
@@ -168,12 +180,12 @@ def assign(steps: Indices, ranks: int) -> list[list[int]]:
 
 
 def _reason_to_stop(history: list[Round], *, is_last: bool) -> str | None:
-    latest, recent = history[-1], history[-_MOST_ROUNDS_NOT_FINITE:]
+    latest, patience = history[-1], _NAN_ROUNDS_AT_THE_END if is_last else _NAN_ROUNDS
     if latest.clients and latest.failed == len(latest.clients):
         return f"every client of round {latest.round} failed"
-    is_stuck = len(recent) == _MOST_ROUNDS_NOT_FINITE or is_last
-    if is_stuck and all(one.non_finite and not one.updates for one in recent):
+    recent = history[-patience:]
+    if len(recent) == patience and all(one.non_finite and not one.updates for one in recent):
         return f"every update was NaN or infinite, in rounds {recent[0].round} to {latest.round}"
     if is_last and not any(one.updates for one in history):
-        return "no client finished in any round"
+        return "no round gave an update"
     return None

@@ -21,6 +21,7 @@ from gpucheck.train.datasets import read_tensors
 from gpucheck.train.image_folder import default_side, list_images
 from gpucheck.train.models import build_model
 from gpucheck.train.samples import Images, Items, Samples, Tensors
+from gpucheck.train.seeding import seed_everything
 from gpucheck.train.tables import Rows, read_table
 
 _CROSS_ENTROPY = partial(nn.functional.cross_entropy, reduction="none")
@@ -45,7 +46,7 @@ def with_local_paths(settings: Settings) -> Settings:
 
 
 def load_task(settings: Settings, device: torch.device) -> Task:
-    torch.manual_seed(settings.seed)
+    seed_everything(settings.seed, device)
     client_map = read_table(settings.data_map_file, 3) if settings.data_map_file else None
     if settings.task:
         return _users_task(settings, client_map, device)

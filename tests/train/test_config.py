@@ -160,3 +160,12 @@ def test_every_key_is_documented():
         *Settings.__struct_fields__,
         *keys.OTHER_NAMES,
     }
+
+
+def test_a_data_folder_is_never_silently_unused():
+    with pytest.raises(InputError, match="data_set: it is needed"):
+        read("data_dir: /data/cifar")
+    assert read("{yogi_eta: 1, pacer_step: 3}").notices == [
+        "yogi_eta has no effect without yogi",
+        "pacer_step has no effect without oort",
+    ]

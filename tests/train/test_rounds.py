@@ -1,6 +1,7 @@
 """The round loop on one rank, in this process."""
 
 import copy
+import random
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -15,6 +16,7 @@ from gpucheck.train.exchange import Exchange
 from gpucheck.train.federation import Federation
 from gpucheck.train.learner import shuffled_batches
 from gpucheck.train.rounds import Rounds, assign
+from gpucheck.train.samples import Tensors
 from tests.running import REPOSITORY
 
 SIZES = [40, 60, 100]
@@ -53,9 +55,9 @@ def by_plain_torch(own, client, mu):
     model = copy.deepcopy(own.learner.model.module)
     start = [tensor.detach().clone() for tensor in model.parameters()]
     optimiser = torch.optim.SGD(model.parameters(), lr=0.04, momentum=0.9, weight_decay=5e-4)
-    random = np.random.default_rng([own.settings.seed, 1, client])
-    random.integers(2**63)
-    rows = shuffled_batches(own.learner.task.clients.samples_of(client), 16, 5, random)
+    stream = np.random.default_rng([own.settings.seed, 1, client])
+    stream.integers(2**63)
+    rows = shuffled_batches(own.learner.task.clients.samples_of(client), 16, 5, stream)
     for inputs, targets in own.learner.task.train.batches(rows):
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(model(inputs), targets).backward()
@@ -137,7 +139,7 @@ def test_a_bad_client_is_dropped_and_counted(outcome, counts):
     observer = run(own)
     run(without)
     assert (own.history[0].non_finite, own.history[0].failed, observer.reason) == (*counts, None)
-    assert observer.client_failed.call_count == counts[1]
+    assert observer.failed.call_count == counts[1]
     assert own.server.weights.equal(without.server.weights)
 
 
@@ -179,3 +181,54 @@ def test_a_checkpoint_of_other_data_is_refused():
 
 def test_work_is_balanced_by_steps():
     assert assign(np.array([10, 40, 10, 20]), 2) == [[1], [3, 0, 2]]
+
+
+class Rebinding(torch.nn.Linear):
+    """Gives its weight and its buffer new storage in each pass, as a max-norm layer does."""
+
+    def __init__(self, rebinds):
+        super().__init__(6, 2)
+        self.rebinds = rebinds
+        self.register_buffer("seen", torch.zeros(1))
+
+    def forward(self, inputs):
+        if self.rebinds:
+            self.weight.data, self.seen = self.weight.data.clone(), self.seen + 1
+        else:
+            self.seen += 1
+        return super().forward(inputs + np.random.rand() + random.random())
+
+
+def rebinding_task(settings):
+    return task(settings) | {"model": Rebinding(settings["task_args"]["rebinds"])}
+
+
+def test_weights_that_get_new_storage_still_train_and_every_generator_is_seeded():
+    name = "tests.train.test_rounds:rebinding_task"
+    plain, rebinding = (
+        federation(task=name, task_args={"rebinds": one}, rounds=2) for one in (0, 1)
+    )
+    run(plain), run(rebinding)
+    assert rebinding.server.weights.equal(plain.server.weights)
+    assert rebinding.server.weights[-1] == 10
+
+
+def test_one_clients_bad_samples_do_not_fail_the_device():
+    own = federation()
+    own.learner.task.train._inputs[: SIZES[0]] = torch.nan
+    own.learner.task.test = Tensors(torch.ones(4, 6), torch.ones(4).long(), torch.device("cpu"))
+    assert (run(own).reason, own.history[0].non_finite) == (None, 1)
+
+
+def test_a_run_that_ends_in_nan_fails():
+    assert "NaN" in run(sabotaged("nan", [0, 1, 2], rounds=3)).reason
+
+
+@pytest.mark.parametrize("target", [torch.tensor(9), torch.tensor(1)], ids=["error", "nan"])
+def test_a_bad_test_sample_fails_the_run_but_keeps_the_model(target):
+    own, inputs, targets = federation(test_bsz=2), torch.ones(4, 6), torch.ones(4).long()
+    inputs[3], targets[3] = torch.nan, target
+    own.learner.task.test = Tensors(inputs, targets, torch.device("cpu"))
+    observer = run(own)
+    assert ("unproven" in observer.reason, list(own.history[0].metrics)) == (True, ["train_loss"])
+    assert observer.save.call_args[0][0] == "model.safetensors"

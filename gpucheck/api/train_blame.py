@@ -1,0 +1,51 @@
+"""Who is left out of a training run after a failure. A new probe cannot see this for itself."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.job import JobFault
+from gpucheck.model.plan import Plan
+
+
+class Blame:
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self.failed_ranks: Counter[str] = Counter()  # on CPUs, by host
+        self._by_stage: dict[str, Finding] = {}
+
+    def device(self, finding: Finding, plan: Plan | None) -> Finding:
+        """A GPU's finding already leaves it out. A host's last rank on CPUs takes the host."""
+        if not finding.gpu:
+            (name,) = finding.hosts
+            self.failed_ranks[name] += 1
+            if all(host.ranks <= 1 for host in (plan.hosts if plan else []) if host.name == name):
+                finding = replace(finding, left_out=[name])
+        self.findings.append(finding)
+        return finding
+
+    def fault(self, finding: Finding, fault: JobFault, plan: Plan, hosts: dict[str, Host]) -> None:
+        if fault.rank is None:
+            is_one_of_several = len(fault.hosts) == 1 < len(plan.hosts)
+            self.findings.append(replace(finding, left_out=fault.hosts * is_one_of_several))
+            return
+        host, uuid = plan.placements()[fault.rank]
+        label = hosts[host.name].gpu_label(uuid)
+        finding = replace(finding, gpu=label, left_out=[host.name] if uuid else [])
+        self._by_stage[fault.stage] = self.device(finding, plan)
+
+    def follows_the_work(self, finding: Finding, fault: JobFault) -> bool:
+        """If the same work ends a second device, the first was innocent, and is cleared."""
+        if (earlier := self._by_stage.get(fault.stage)) is None:
+            return False
+        self.findings.remove(earlier)
+        if not earlier.gpu:
+            self.failed_ranks[earlier.hosts[0]] -= 1
+        summary = f"two devices in turn failed during: {fault.stage}; the fault is in that work"
+        evidence = [earlier.summary, finding.summary, *finding.evidence]
+        fix = "Look at that client's samples and labels, and at the task"
+        self.findings.append(Finding(Cause.CLIENT_FAILED, "fail", [], summary, evidence, fix))
+        return True
