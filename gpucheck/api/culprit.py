@@ -22,7 +22,8 @@ class CulpritSearch:
         self, retests: Retests, whole: Proof, hosts: dict[str, Host], slow_ratio: float
     ) -> None:
         self._retests, self._whole, self._hosts = retests, whole, hosts
-        self._slow_ratio = slow_ratio
+        # After a failure, speeds are compared once what is left has passed.
+        self._slow_ratio = slow_ratio if whole.passed else 0.0
         self._members, self._gpus = retests.parts.hosts(), retests.parts.gpus
 
     def run(self) -> Iterator[Finding]:
@@ -86,8 +87,8 @@ class CulpritSearch:
 
     def _is_faster_without(self, suspects: list[Member]) -> bool:
         """If not, what slows them lies elsewhere, as in a link between switches."""
-        if not suspects or not self._whole.passed:
-            return bool(suspects)
+        if not suspects:
+            return False
         (rest,) = self._retests.test([[host for host in self._members if host not in suspects]])
         return rest.busbw_gb_s > _CLEAR_GAIN * self._whole.busbw_gb_s
 

@@ -1,7 +1,6 @@
 """What timed TCP says about each network. These only warn: the job may travel over RDMA."""
 
 from collections.abc import Iterator
-from statistics import median
 
 from gpucheck.checks.commands import on_host
 from gpucheck.model.causes import Cause
@@ -41,7 +40,7 @@ def slow_links(what: str, pairs: dict[tuple[str, str], Slowness], unit: str) -> 
 
 def check_slow_networks(networks: list[Network], slow_ratio: float) -> Iterator[Finding]:
     """A note, since a management network is slower by design."""
-    speeds = {n.name: median(hop.link_gbit_s for hop in n.hops) for n in networks if n.hops}
+    speeds = {n.name: max(hop.link_gbit_s for hop in n.hops) for n in networks if n.hops}
     fastest = max(speeds, key=speeds.__getitem__, default="")
     for name, gbit_s in speeds.items():
         if gbit_s < slow_ratio * speeds[fastest]:
