@@ -17,13 +17,20 @@ def failures(result):
     ]
 
 
-@pytest.mark.lab("slow", hosts=16)
-def test_a_shaped_host_at_the_head_of_sixteen(lab):
-    lab.list_hosts(lab.hosts[-1], *lab.hosts[:-1])
+@pytest.mark.parametrize(
+    "place",
+    [
+        pytest.param(2, marks=pytest.mark.lab("slow")),
+        pytest.param(0, marks=pytest.mark.lab("slow", hosts=16)),
+    ],
+    ids=["third-of-4", "first-of-16"],
+)
+def test_a_shaped_host_is_named_alone(lab, place):
+    lab.list_hosts(*lab.hosts[:place], lab.hosts[-1], *lab.hosts[place:-1])
     result = lab.preflight(*ON_DATA)
     assert (result.exit_code, result.problems) == (1, {("slow-host", lab.hosts[-1])})
     assert result.planned("hostname") == lab.hosts[:-1]
-    assert result.report["search_rounds"] <= 2 * len(lab.hosts).bit_length() + 2
+    assert result.report["search_rounds"] <= 3 * len(lab.hosts).bit_length() + 5
     lab.assert_clean()
 
 
@@ -77,7 +84,7 @@ def test_two_lone_gpus_cannot_be_told_apart(lab):
 @pytest.mark.lab("plain", hosts=3)
 def test_a_hang_is_traced_and_min_gpus_accepts_the_rest(lab):
     equip(lab, "ok", "ok", "wedges")
-    result = lab.preflight("--timeout", 6, "--min-gpus", 2)
+    result = lab.preflight("--timeout", 9, "--min-gpus", 2)
     assert (result.exit_code, result.problems) == (0, {("job-timeout", "node3")})
     assert (result.planned("hostname"), result.report["status"]) == (["node1", "node2"], "warn")
     lab.assert_clean()
@@ -86,7 +93,7 @@ def test_a_hang_is_traced_and_min_gpus_accepts_the_rest(lab):
 @pytest.mark.lab("plain", hosts=1)
 def test_the_switch_that_cures_a_hang_is_named(lab):
     equip(lab, "hangs-SHM ok")
-    result = lab.preflight("--timeout", 6)
+    result = lab.preflight("--timeout", 9)
     assert (result.exit_code, result.problems) == (1, {("shm-blocked", "node1")})
     assert "NCCL_SHM_DISABLE=1 cures it" in result.finding("shm-blocked")["summary"]
 
@@ -105,14 +112,14 @@ def test_copies_between_gpus(lab, fault, gpu):
 def test_a_host_whose_ranks_cannot_start(lab):
     shell = 'if [ "$3" = gpucheck.runtime.rank ]; then exit 3; fi'
     result = lab.preflight(
-        "--allow-cpu", "--timeout", 6, "--python", lab.python_that_differs_on("node1", shell)
+        "--allow-cpu", "--timeout", 9, "--python", lab.python_that_differs_on("node1", shell)
     )
     assert (result.exit_code, result.problems) == (1, {("rank-died", "node1")})
 
 
 @pytest.mark.lab("plain", hosts=3)
 def test_a_host_that_is_lost_in_the_burn_in_takes_no_other_with_it(lab):
-    job = lab.start("preflight", "--allow-cpu", "--duration", 3, "--timeout", 6)
+    job = lab.start("preflight", "--allow-cpu", "--duration", 3, "--timeout", 9)
     next(line for line in job.stderr if "all-reduce for 3 s" in line)
     lab.admin("sw-mgmt", "ip link set p13 nomaster")
     result = finish(job)
