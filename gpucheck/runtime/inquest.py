@@ -8,6 +8,7 @@ from typing import NamedTuple
 _SIGNALLED = re.compile(r"process rank (\d+) with PID .* exited on\s+(signal \d+ \(.*?\))")
 _EXITED = re.compile(r"Process name: \[.*,(\d+)\]\s+Exit code:\s+(\d+)")
 _ABORTING = "Per user-direction, the job has been aborted"
+_OWN_CRASHES = (signal.SIGABRT, signal.SIGSEGV)
 _MAX_OUTPUT_CHARACTERS = 1 << 16
 
 
@@ -31,6 +32,11 @@ class Inquest:
         if _ABORTING in line and not self.deaths:
             self._aborted_before_any_death = True
         self._output = f"{self._output}{line}\n"[-_MAX_OUTPUT_CHARACTERS:]
+
+    def crashed_while_starting(self) -> bool:
+        """Open MPI 5 can crash, naming nobody, when a rank exits before all have begun."""
+        statuses = self.daemon_statuses.values()
+        return bool(self.unheard) and any(-status in _OWN_CRASHES for status in statuses)
 
     def culprit(self) -> Culprit:
         for host, status in self.daemon_statuses.items():

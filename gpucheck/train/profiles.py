@@ -16,7 +16,7 @@ def read_speeds(path: str | None, clients: int) -> tuple[Floats, Floats]:
     """Each client's compute figure, and its bandwidth in kbit/s."""
     if path is None:
         return np.ones(clients), np.ones(clients)
-    table = read_table(path, columns=3)
+    table = read_table(path, 3, ("computation", "communication"))
     if isinstance(table, dict):
         entries = [(f"{path}: entry {key}", key, value) for key, value in table.items()]
     else:
@@ -39,7 +39,7 @@ def read_speeds(path: str | None, clients: int) -> tuple[Floats, Floats]:
 def read_availability(path: str | None, clients: int) -> "Availability | None":
     if path is None:
         return None
-    table = read_table(path, columns=4)
+    table = read_table(path, 4, ("active", "inactive", "finish_time"))
     if not isinstance(table, dict):
         columns = defaultdict(list)
         for _, row in table:

@@ -4,7 +4,7 @@ import csv
 import io
 import pickle
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ _PICKLE_STARTS = (b"\x80", b"(d", b"}")
 Rows = list[tuple[int, list[str]]]  # each with its line number; the header is left out
 
 
-def read_table(path: str, columns: int) -> dict[Any, Any] | Rows:
+def read_table(path: str, columns: int, names: Sequence[str] = ()) -> dict[Any, Any] | Rows:
+    """Where the header has all of `names`, they go after the id, in that order."""
     data = read_bytes(path)
     if data.startswith(_PICKLE_STARTS):
         return unpickle_dict(data, path)
@@ -31,6 +32,11 @@ def read_table(path: str, columns: int) -> dict[Any, Any] | Rows:
     has_header = bool(rows) and not _is_number(rows[0][1][-1])
     if len(rows) == has_header:
         raise InputError(f"{path} has no rows")
+    header = [name.lower() for name in rows[0][1]]
+    if names and set(names) < set(header) and all(len(row) == len(header) for _, row in rows):
+        order = [i for i, name in enumerate(header) if name and name not in names][:1]
+        order += map(header.index, names)
+        rows = [(line, [row[i] for i in order]) for line, row in rows]
     return rows[has_header:]
 
 

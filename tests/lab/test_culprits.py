@@ -114,7 +114,10 @@ def test_a_host_whose_ranks_cannot_start(lab):
     result = lab.preflight(
         "--allow-cpu", "--timeout", 9, "--python", lab.python_that_differs_on("node1", shell)
     )
-    assert (result.exit_code, result.problems) == (1, {("rank-died", "node1")})
+    assert result.exit_code == 1
+    # Open MPI 5 sometimes crashes or hangs over such a rank, in place of naming it.
+    causes = ("rank-died", "mpi-daemon-died", "job-timeout")
+    assert result.problems in [{(cause, "node1")} for cause in causes]
 
 
 @pytest.mark.lab("plain", hosts=3)

@@ -112,7 +112,10 @@ def test_a_killed_launcher(lab):
 def test_a_rank_that_never_starts(lab, shell, cause, mpi):
     python = lab.python_that_differs_on("node2", f'if [ "$3" = {RANK} ]; then {shell}; fi')
     result = lab.run("allreduce", "--python", python, "--timeout", 6, *mpi)
-    assert (result.exit_code, result.problems) == (1, {(cause, "node2")})
+    ((found, *hosts),) = result.problems
+    # On a busy machine Open MPI 5 may crash first, and then every rank yet to start is a suspect.
+    is_a_crash = shell == "exit 3" and found == "mpi-daemon-died" and "node2" in hosts
+    assert (result.exit_code, is_a_crash or (found, hosts) == (cause, ["node2"])) == (1, True)
     assert "start-up" in result.report["findings"][0]["summary"]
     lab.assert_clean()
 

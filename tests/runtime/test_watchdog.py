@@ -75,3 +75,8 @@ def test_a_long_step_keeps_its_time_when_an_earlier_one_is_reported_late():
     )
     assert watchdog.verdict(now=500) is None
     assert watchdog.verdict(now=600).kind == "timeout"
+
+
+def test_mpirun_crashing_at_start_up_is_not_put_down_to_its_own_host():
+    started = [FromRank(rank, Step(1, "MPI start-up")) for rank in (0, 2)]
+    assert watched(*started, Exited(-6)).verdict(now=101).hosts == ["b"]

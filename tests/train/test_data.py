@@ -91,8 +91,9 @@ def test_a_split_gives_each_sample_one_owner(alpha, low, high):
         ),
         b"client_id,computation,communication\n1,10,20\n2,30,40\n3,50,60",
         b'\xef\xbb\xbf1, 10, "20"\r\n2,30,40\r\n\r\n3,50,60\r\n,,\r\n',
+        b"Communication,Computation,id\n20,10,1\n40,30,2\n60,50,3",
     ],
-    ids=["pairs", "named", "csv", "untidy"],
+    ids=["pairs", "named", "csv", "untidy", "reordered"],
 )
 def test_device_speeds_in_each_form(tmp_path, data):
     (tmp_path / "speeds").write_bytes(data)
