@@ -33,10 +33,15 @@ class Inquest:
             self._aborted_before_any_death = True
         self._output = f"{self._output}{line}\n"[-_MAX_OUTPUT_CHARACTERS:]
 
-    def crashed_while_starting(self) -> bool:
-        """Open MPI 5 can crash, naming nobody, when a rank exits before all have begun."""
+    def gave_up_naming_nobody(self, *, deaths_in_start_up: bool) -> bool:
+        """Open MPI 5 can crash, or end the other ranks, when one exits before all have begun."""
         statuses = self.daemon_statuses.values()
-        return bool(self.unheard) and any(-status in _OWN_CRASHES for status in statuses)
+        if not self.unheard or any(
+            status < 0 and -status not in _OWN_CRASHES for status in statuses
+        ):
+            return False
+        has_account = _SIGNALLED.search(self._output) or _EXITED.search(self._output)
+        return not has_account and (deaths_in_start_up or any(status < 0 for status in statuses))
 
     def culprit(self) -> Culprit:
         for host, status in self.daemon_statuses.items():

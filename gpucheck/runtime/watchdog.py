@@ -95,9 +95,10 @@ class Watchdog:
         self._inquest_ends = min(deadline, self._inquest_ends or deadline)
 
     def _culprit(self) -> JobFault:
-        if self._inquest.crashed_while_starting():
+        died_early = any(self._stages[rank] == "MPI start-up" for rank in self._inquest.deaths)
+        if self._inquest.gave_up_naming_nobody(deaths_in_start_up=died_early):
             hosts = list(dict.fromkeys(self._host_of[r] for r in sorted(self._inquest.unheard)))
-            detail = "it crashed, as it can when a rank exits at once; these had not yet started"
+            detail = "it gave up, as it can when a rank exits at once; these had not yet started"
             return JobFault(kind="daemon-died", stage=_STARTING, hosts=hosts, detail=detail)
         detail, rank, host, reported = self._inquest.culprit()
         if rank is not None:

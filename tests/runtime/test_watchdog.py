@@ -80,3 +80,4 @@ def test_a_long_step_keeps_its_time_when_an_earlier_one_is_reported_late():
 def test_mpirun_crashing_at_start_up_is_not_put_down_to_its_own_host():
     started = [FromRank(rank, Step(1, "MPI start-up")) for rank in (0, 2)]
     assert watched(*started, Exited(-6)).verdict(now=101).hosts == ["b"]
+    assert watched(*started, FromRank(0, Gone()), Exited(1)).verdict(now=101).hosts == ["b"]
