@@ -14,8 +14,8 @@ import psutil
 import torch
 from measuring import GPUCHECK, median_seconds
 
-from gpucheck.model.settings import Settings
 from gpucheck.train.coordinator import Coordinator
+from gpucheck.train.settings import Settings
 from gpucheck.train.task import load_task
 
 REPEATS = 3

@@ -18,7 +18,7 @@ from gpucheck.checks.growth import check_growth
 from gpucheck.checks.hosts import check_hosts, check_libraries
 from gpucheck.checks.networks import check_networks
 from gpucheck.checks.request import check_request
-from gpucheck.model.facts import Host, Reread
+from gpucheck.model.facts import Counters, Host
 from gpucheck.model.install import Install
 from gpucheck.model.network import PathTest
 from gpucheck.planner.candidates import candidate_networks, shared_addresses
@@ -41,7 +41,7 @@ def snapshot(count: int) -> list[Host]:
         nics = {"eth0": f"{address}/15", "docker0": "172.17.0.1/16"}
         cards = [SWITCHED | sick, *[SWITCHED] * 7]
         host = node(f"n{number}", cards, nics=nics, listed=address, rdma_ports=ports)
-        host.reread = Reread(clock_s=60, gpus=host.known.gpus, rdma_ports=ports, kernel_log=[])
+        host.reread = Counters(clock_s=60, gpus=host.known.gpus, rdma_ports=ports, kernel_log=[])
         hosts += exercised(*[{}] * 8, hosts=[host])
     return hosts
 

@@ -17,7 +17,7 @@ __all__ = [
 
 TYPE_CHECKING = False  # type checkers know the name, and importing typing takes milliseconds
 if TYPE_CHECKING:
-    from gpucheck.api.public import UnfitError, benchmark, preflight, probe, require_fit
+    from gpucheck.commands.public import UnfitError, benchmark, preflight, probe, require_fit
     from gpucheck.model.errors import InputError
     from gpucheck.model.findings import Finding
     from gpucheck.model.report import Report
@@ -28,5 +28,5 @@ else:
 
         if name not in __all__:
             raise AttributeError(f"module 'gpucheck' has no attribute {name!r}")
-        home = "gpucheck.model.findings" if name == "Finding" else "gpucheck.api.public"
+        home = "gpucheck.model.findings" if name == "Finding" else "gpucheck.commands.public"
         return getattr(importlib.import_module(home), name)

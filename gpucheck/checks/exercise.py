@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gpucheck.checks.commands import on_host
 from gpucheck.checks.gpu_health import COOLING, heat, throttled_by
+from gpucheck.checks.gpu_issue import GpuIssue
 from gpucheck.checks.gpu_peers import RESEAT
-from gpucheck.checks.objection import Objection
 from gpucheck.checks.peers import Card, cards, grouped
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host
@@ -67,8 +67,8 @@ def check_unmeasured(plan: Plan, hosts: list[Host], policy: Policy) -> Iterator[
 def check_loads(hosts: list[Host], thresholds: Thresholds) -> Iterator[Finding]:
     for host, gpu in cards(hosts):
         if figures := _figures(host, gpu):
-            objections = _under_load(gpu, figures[0].load, thresholds)
-            yield from (objection.against(host, gpu) for objection in objections)
+            issues = _under_load(gpu, figures[0].load, thresholds)
+            yield from (issue.against(host, gpu) for issue in issues)
 
 
 def check_peer_copies(host: Host) -> Iterator[Finding]:
@@ -119,19 +119,17 @@ def _slow_among(alike: list[Card], measure: _Measure, policy: Policy) -> Iterato
             wanted = f"the policy expects {expected:g}"
             wanted = wanted if speed < expected else f"its peers reach {peers:.4g}"
             predicate = f"{measure.words} at {speed:.4g} {measure.unit}; {wanted}"
-            yield Objection(Cause.SLOW_GPU, "fail", predicate, "", measure.advice).against(
-                host, gpu
-            )
+            yield GpuIssue(Cause.SLOW_GPU, "fail", predicate, "", measure.advice).against(host, gpu)
 
 
-def _under_load(gpu: Gpu, load: Load, thresholds: Thresholds) -> Iterator[Objection]:
+def _under_load(gpu: Gpu, load: Load, thresholds: Thresholds) -> Iterator[GpuIssue]:
     why = throttled_by(load.clock_reasons)
     if load.slowdown_samples >= max(_SAMPLES_TO_BE_SUSTAINED, load.samples / 10):
         share = f"{load.slowdown_samples / load.samples:.0%}"
         predicate = f"was slowed by {why or 'its hardware'} for {share} of the time under load"
-        yield Objection(Cause.GPU_THROTTLED, "fail", predicate, "", COOLING)
+        yield GpuIssue(Cause.GPU_THROTTLED, "fail", predicate, "", COOLING)
     elif why:
-        yield Objection(Cause.GPU_THROTTLED, "warn", f"was slowed by {why} under load", "", COOLING)
+        yield GpuIssue(Cause.GPU_THROTTLED, "warn", f"was slowed by {why} under load", "", COOLING)
     if load.hottest_c and gpu.temperature_c:
         yield from heat("core", (load.hottest_c, gpu.temperature_c[1]), thresholds)
     if load.pcie_generation and load.pcie_generation < (gpu.pcie_generation or 0):
@@ -139,7 +137,7 @@ def _under_load(gpu: Gpu, load: Load, thresholds: Thresholds) -> Iterator[Object
             f"copies at PCIe generation {load.pcie_generation}, "
             f"where card and slot allow {gpu.pcie_generation}"
         )
-        yield Objection(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
+        yield GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
 
 
 def _common_gpu(bad: list[PeerCopy], copies: list[PeerCopy]) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpucheck.checks.commands import on_host
-from gpucheck.checks.objection import Objection
+from gpucheck.checks.gpu_issue import GpuIssue
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
@@ -28,4 +28,4 @@ def check_expectations(host: Host, expect: Expectations) -> Iterator[Finding]:
         if gpu.name and str(expect.gpu_model).strip().casefold() not in gpu.name.casefold():
             predicate = f"is a {gpu.name}; the policy expects {expect.gpu_model}"
             advice = "Use another host, or change gpu_model"
-            yield Objection(Cause.UNEXPECTED_GPUS, "fail", predicate, "", advice).against(host, gpu)
+            yield GpuIssue(Cause.UNEXPECTED_GPUS, "fail", predicate, "", advice).against(host, gpu)

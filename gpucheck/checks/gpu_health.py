@@ -1,8 +1,8 @@
-"""Wear, heat and the driver's own verdict, on a GPU that opens. Every objection counts."""
+"""Wear, heat and the driver's own verdict, on a GPU that opens. Every issue counts."""
 
 from collections.abc import Callable, Iterator
 
-from gpucheck.checks.objection import Objection, reset_command
+from gpucheck.checks.gpu_issue import GpuIssue, reset_command
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host
@@ -29,7 +29,7 @@ _THROTTLES = {
     nvml.CLOCKS_SOFT_THERMAL: "its temperature",
 }
 
-Objections = Iterator[Objection]
+GpuIssues = Iterator[GpuIssue]
 
 
 def check_health(host: Host, gpu: Gpu, thresholds: Thresholds) -> Iterator[Finding]:
@@ -41,81 +41,81 @@ def throttled_by(clock_reasons: int) -> str:
     return " and ".join(words for bit, words in _THROTTLES.items() if clock_reasons & bit)
 
 
-def heat(part: str, reading_c: tuple[int, int] | None, thresholds: Thresholds) -> Objections:
+def heat(part: str, reading_c: tuple[int, int] | None, thresholds: Thresholds) -> GpuIssues:
     """Against the card's own limit, as no fixed one suits two models."""
     now_c, limit_c = reading_c or (0, 0)
     if limit_c and now_c >= limit_c - thresholds.temperature_margin_c:
         predicate = f"has its {part} at {now_c} C; it slows down at {limit_c} C"
-        yield Objection(
+        yield GpuIssue(
             Cause.GPU_HOT, "fail" if now_c >= limit_c else "warn", predicate, "", COOLING
         )
 
 
-def _recovery(gpu: Gpu, thresholds: Thresholds) -> Objections:
+def _recovery(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
     if action := gpu.recovery_action:
         predicate = f"needs {_RECOVERY_ACTIONS.get(action, f'action {action}')}, says the driver"
         command = reset_command(gpu) if action in (1, 4) else "sudo reboot"
-        yield Objection(Cause.GPU_NEEDS_RECOVERY, "fail", predicate, command)
+        yield GpuIssue(Cause.GPU_NEEDS_RECOVERY, "fail", predicate, command)
 
 
-def _ecc(gpu: Gpu, thresholds: Thresholds) -> Objections:
+def _ecc(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
     if gpu.uncorrected_ecc_errors:
         errors = counted(gpu.uncorrected_ecc_errors, "uncorrected ECC error")
         predicate = f"has {errors} since the driver loaded; expected none"
         advice = "Reset it, and replace it if this recurs"
-        yield Objection(Cause.GPU_ECC, "fail", predicate, reset_command(gpu), advice)
+        yield GpuIssue(Cause.GPU_ECC, "fail", predicate, reset_command(gpu), advice)
     if gpu.sram_threshold_exceeded:
-        yield Objection(Cause.GPU_ECC, "fail", "is past its limit of SRAM errors", "", _REPLACE)
+        yield GpuIssue(Cause.GPU_ECC, "fail", "is past its limit of SRAM errors", "", _REPLACE)
 
 
-def _remapping(gpu: Gpu, thresholds: Thresholds) -> Objections:
+def _remapping(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
     worn, rows = Cause.GPU_MEMORY_WORN, gpu.remapped_rows
     if rows and rows.failed:
-        yield Objection(worn, "fail", "failed to remap a bad memory row", "", _REPLACE)
+        yield GpuIssue(worn, "fail", "failed to remap a bad memory row", "", _REPLACE)
     elif rows and rows.uncorrected >= _MOST_UNCORRECTED_REMAPS:
         predicate = f"has remapped {rows.uncorrected} rows; the limit is {_MOST_UNCORRECTED_REMAPS}"
-        yield Objection(worn, "fail", predicate, "", _REPLACE)
+        yield GpuIssue(worn, "fail", predicate, "", _REPLACE)
     elif rows and rows.pending:  # NVML documents this as safe to run on
         predicate = "has a memory row waiting to be remapped"
-        yield Objection(worn, "warn", predicate, reset_command(gpu), "When it is idle")
+        yield GpuIssue(worn, "warn", predicate, reset_command(gpu), "When it is idle")
     if gpu.repair_pending:
-        yield Objection(worn, "warn", "has a repair waiting", reset_command(gpu), "When it is idle")
+        yield GpuIssue(worn, "warn", "has a repair waiting", reset_command(gpu), "When it is idle")
 
 
-def _retirement(gpu: Gpu, thresholds: Thresholds) -> Objections:
+def _retirement(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
     worn, pages = Cause.GPU_MEMORY_WORN, gpu.retired_pages or 0
     predicate = f"has retired {pages} memory pages; the limit is {_MOST_RETIRED_PAGES}"
     if pages >= _MOST_RETIRED_PAGES:
-        yield Objection(worn, "fail", predicate, "", _REPLACE)
+        yield GpuIssue(worn, "fail", predicate, "", _REPLACE)
     elif gpu.retirement_pending:
-        yield Objection(worn, "fail", "is still using a page that it must retire", "sudo reboot")
+        yield GpuIssue(worn, "fail", "is still using a page that it must retire", "sudo reboot")
     elif pages > thresholds.retired_pages:
-        yield Objection(worn, "warn", predicate, "", "Plan to replace the card")
+        yield GpuIssue(worn, "warn", predicate, "", "Plan to replace the card")
 
 
-def _throttling(gpu: Gpu, thresholds: Thresholds) -> Objections:
+def _throttling(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
     reasons = gpu.clock_reasons or 0
     if reasons & nvml.CLOCKS_IDLE:
         reasons &= ~nvml.CLOCKS_SOFT_THERMAL  # its clocks are low anyway
     if why := throttled_by(reasons):
-        yield Objection(Cause.GPU_THROTTLED, "warn", f"is slowed by {why}", "", COOLING)
+        yield GpuIssue(Cause.GPU_THROTTLED, "warn", f"is slowed by {why}", "", COOLING)
 
 
-def _temperature(gpu: Gpu, thresholds: Thresholds) -> Objections:
+def _temperature(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
     yield from heat("core", gpu.temperature_c, thresholds)
     yield from heat("memory", gpu.memory_temperature_c, thresholds)
 
 
-def _settings(gpu: Gpu, thresholds: Thresholds) -> Objections:
+def _settings(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
     if gpu.mig_pending and not gpu.mig_enabled:
         command = f"sudo nvidia-smi -i {gpu.uuid} -mig 0"
-        yield Objection(Cause.GPU_MIG, "warn", "will be split by MIG at its next reset", command)
+        yield GpuIssue(Cause.GPU_MIG, "warn", "will be split by MIG at its next reset", command)
     if gpu.inforom_valid is False:
         advice = "Ask the vendor to flash it again"
-        yield Objection(Cause.GPU_INFOROM, "warn", "has a corrupt InfoROM", "", advice)
+        yield GpuIssue(Cause.GPU_INFOROM, "warn", "has a corrupt InfoROM", "", advice)
 
 
-_RULES: tuple[Callable[[Gpu, Thresholds], Objections], ...] = (
+_RULES: tuple[Callable[[Gpu, Thresholds], GpuIssues], ...] = (
     _recovery,
     _ecc,
     _remapping,

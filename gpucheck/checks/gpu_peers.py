@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks.objection import Objection, reset_command
+from gpucheck.checks.gpu_issue import GpuIssue, reset_command
 from gpucheck.checks.peers import Card, cards, grouped, usual
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
@@ -37,7 +37,7 @@ def _power_limits(alike: list[Card]) -> Iterator[Finding]:
         if (gpu.power_limit_w or 0) < 0.9 * usual_w:
             predicate = f"is limited to {gpu.power_limit_w} W; its peers, to {usual_w} W"
             command = f"sudo nvidia-smi -i {gpu.uuid} -pl {usual_w}"
-            yield Objection(Cause.POWER_LIMIT_DRIFT, "warn", predicate, command).against(host, gpu)
+            yield GpuIssue(Cause.POWER_LIMIT_DRIFT, "warn", predicate, command).against(host, gpu)
 
 
 def _ecc_modes(alike: list[Card]) -> Iterator[Finding]:
@@ -46,7 +46,7 @@ def _ecc_modes(alike: list[Card]) -> Iterator[Finding]:
         if gpu.ecc_enabled != is_usual:
             predicate = f"has ECC {'on' if gpu.ecc_enabled else 'off'}, unlike its peers"
             command = f"sudo nvidia-smi -i {gpu.uuid} -e {int(is_usual)} && sudo reboot"
-            yield Objection(Cause.ECC_MODE_DRIFT, "warn", predicate, command).against(host, gpu)
+            yield GpuIssue(Cause.ECC_MODE_DRIFT, "warn", predicate, command).against(host, gpu)
 
 
 def _is_virtual(host: Host) -> bool:
@@ -68,9 +68,9 @@ def _pcie_widths(alike: list[Card]) -> Iterator[Finding]:
             continue
         predicate = f"runs on {lanes} PCIe lanes, where card and slot allow {allowed}"
         if lanes < widest or (len(alike) == 1 and not _is_virtual(host)):
-            found = Objection(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
+            found = GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
         else:
-            found = Objection(Cause.PCIE_DEGRADED, "skip", f"{predicate}; no peer has more")
+            found = GpuIssue(Cause.PCIE_DEGRADED, "skip", f"{predicate}; no peer has more")
         yield found.against(host, gpu)
 
 
@@ -89,5 +89,5 @@ def _nvlinks(alike: list[Card]) -> Iterator[Finding]:
         if len(gpu.nvlink_peers) < usual_links and not gpu.mig_enabled and not beside_a_lost_gpu:
             predicate = f"has {len(gpu.nvlink_peers)} NVLinks up; its peers have {usual_links}"
             advice = "Reset it, restart nvidia-fabricmanager if there is one, or have it serviced"
-            found = Objection(Cause.NVLINK_ERROR, status, predicate, reset_command(gpu), advice)
+            found = GpuIssue(Cause.NVLINK_ERROR, status, predicate, reset_command(gpu), advice)
             yield found.against(host, gpu)

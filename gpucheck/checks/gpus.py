@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from gpucheck.checks.gpu_health import check_health
-from gpucheck.checks.objection import Objection
+from gpucheck.checks.gpu_issue import GpuIssue
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host
@@ -30,65 +30,64 @@ _TOPICS = {
 
 def check_gpus(host: Host, options: Options) -> Iterator[Finding]:
     unread: dict[str, None] = {}
-    leaves_gpus_idle = options.backend == "mpi" and not options.computes_on_gpus
     for gpu in visibility(host.known).gpus:
-        objection = next(filter(None, (rule(gpu, options) for rule in _RULES)), None)
+        issue = next(filter(None, (rule(gpu, options) for rule in _RULES)), None)
         # A GPU that is taken, but not broken, is no matter to a run that puts no work on it.
-        if objection and not (objection.status in ("warn", "skip") and leaves_gpus_idle):
-            yield objection.against(host, gpu, leave_out=True)
+        if issue and not (issue.status in ("warn", "skip") and options.ignores_gpus):
+            yield issue.against(host, gpu, leave_out=True)
         if not nvml.is_unopenable(gpu):
             yield from check_health(host, gpu, options.policy.thresholds)
-        if gpu.errors and not objection:
+        if gpu.errors and not issue:
             unread |= {t: None for t, fields in _TOPICS.items() if gpu.errors.keys() >= {*fields}}
     if unread:
         summary = f"not checked, as the GPUs do not report it: {', '.join(unread)}"
         yield Finding(Cause.GPU_UNREADABLE, "skip", [host.name], summary)
 
 
-def _unresponsive(gpu: Gpu, options: Options) -> Objection | None:
+def _unresponsive(gpu: Gpu, options: Options) -> GpuIssue | None:
     if gpu.stuck_in is None:
         return None
     how = "crashed NVML" if gpu.crashed else f"gave NVML no answer in {options.call_timeout_s:g} s"
     stage = "opening it" if gpu.stuck_in == "opened" else f"reading {gpu.stuck_in}"
-    return Objection(Cause.GPU_UNRESPONSIVE, "fail", f"{how} while {stage}", "sudo reboot")
+    return GpuIssue(Cause.GPU_UNRESPONSIVE, "fail", f"{how} while {stage}", "sudo reboot")
 
 
-def _lost(gpu: Gpu, options: Options) -> Objection | None:
+def _lost(gpu: Gpu, options: Options) -> GpuIssue | None:
     if not nvml.is_lost(gpu):
         return None
     advice = "Reboot, and if it recurs check the card's power and seating"
-    return Objection(Cause.GPU_LOST, "fail", "is lost or needs a reset", "sudo reboot", advice)
+    return GpuIssue(Cause.GPU_LOST, "fail", "is lost or needs a reset", "sudo reboot", advice)
 
 
-def _forbidden(gpu: Gpu, options: Options) -> Objection | None:
-    return None if gpu.opened else Objection(Cause.GPU_HIDDEN, "skip", "is closed to this user")
+def _forbidden(gpu: Gpu, options: Options) -> GpuIssue | None:
+    return None if gpu.opened else GpuIssue(Cause.GPU_HIDDEN, "skip", "is closed to this user")
 
 
-def _prohibited(gpu: Gpu, options: Options) -> Objection | None:
+def _prohibited(gpu: Gpu, options: Options) -> GpuIssue | None:
     if gpu.compute_mode != nvml.COMPUTE_PROHIBITED:
         return None
     command = f"sudo nvidia-smi -i {gpu.uuid} -c DEFAULT"
-    return Objection(Cause.GPU_COMPUTE_PROHIBITED, "fail", "is in compute mode Prohibited", command)
+    return GpuIssue(Cause.GPU_COMPUTE_PROHIBITED, "fail", "is in compute mode Prohibited", command)
 
 
-def _mig(gpu: Gpu, options: Options) -> Objection | None:
+def _mig(gpu: Gpu, options: Options) -> GpuIssue | None:
     if not gpu.mig_enabled:
         return None
     command = f"sudo nvidia-smi -i {gpu.uuid} -mig 0"
-    return Objection(Cause.GPU_MIG, "warn", "is split by MIG, which NCCL cannot use", command)
+    return GpuIssue(Cause.GPU_MIG, "warn", "is split by MIG, which NCCL cannot use", command)
 
 
-def _unreadable(gpu: Gpu, options: Options) -> Objection | None:
+def _unreadable(gpu: Gpu, options: Options) -> GpuIssue | None:
     failed = {field for field, error in gpu.errors.items() if not nvml.does_not_apply(error)}
     topics = [] if gpu.uuid else ["UUID"]
     topics += [topic for topic, fields in _TOPICS.items() if failed.intersection(fields)]
     if not topics:
         return None
     predicate = f"cannot be judged: reading its {', '.join(topics)} failed"
-    return Objection(Cause.GPU_UNREADABLE, "unknown", predicate, f"nvidia-smi -q -i {gpu.index}")
+    return GpuIssue(Cause.GPU_UNREADABLE, "unknown", predicate, f"nvidia-smi -q -i {gpu.index}")
 
 
-def _busy(gpu: Gpu, options: Options) -> Objection | None:
+def _busy(gpu: Gpu, options: Options) -> GpuIssue | None:
     users = f"is in use by process {', '.join(map(str, gpu.process_ids or []))}"
     advice = "Wait for it to be free; see who has it"
     if gpu.free_bytes is not None and gpu.free_bytes < _LEAST_FREE_BYTES:
@@ -100,10 +99,10 @@ def _busy(gpu: Gpu, options: Options) -> Objection | None:
         predicate, advice = users, "Wait, or give --share-gpus; see who has it"
     else:
         return None
-    return Objection(Cause.GPU_BUSY, "warn", predicate, f"nvidia-smi -i {gpu.uuid}", advice)
+    return GpuIssue(Cause.GPU_BUSY, "warn", predicate, f"nvidia-smi -i {gpu.uuid}", advice)
 
 
-_RULES: tuple[Callable[[Gpu, Options], Objection | None], ...] = (
+_RULES: tuple[Callable[[Gpu, Options], GpuIssue | None], ...] = (
     _unresponsive,
     _lost,
     _forbidden,

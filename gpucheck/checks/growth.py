@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gpucheck.checks.commands import on_host
+from gpucheck.checks.gpu_issue import GpuIssue, reset_command
 from gpucheck.checks.gpu_peers import RESEAT
 from gpucheck.checks.gpus import check_gpus
 from gpucheck.checks.kernel_log import check_kernel_log
-from gpucheck.checks.objection import Objection, reset_command
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host, RdmaPort
 from gpucheck.model.findings import Finding, Status
@@ -51,8 +51,8 @@ def check_growth(host: Host, options: Options) -> Iterator[Finding]:
             yield replace(found, summary=f"during the run: {found.summary}")
 
     for before, after in zip(facts.gpus, gpus, strict=True):
-        objections = _gpu_counters(before, after, elapsed_s, thresholds)
-        yield from (objection.against(host, before) for objection in objections)
+        issues = _gpu_counters(before, after, elapsed_s, thresholds)
+        yield from (issue.against(host, before) for issue in issues)
     ports = {port.name: port for port in later.rdma_ports}
     for port in selected_ports(facts) if wants_rdma(facts) else []:
         if port.active:
@@ -76,7 +76,7 @@ def _allowed(count: float, period_s: float, elapsed_s: float) -> float:
 
 def _gpu_counters(
     before: Gpu, after: Gpu, elapsed_s: float, thresholds: Thresholds
-) -> Iterator[Objection]:
+) -> Iterator[GpuIssue]:
     def growth(field: str) -> int:
         old, new = getattr(before, field), getattr(after, field)
         return 0 if old is None or new is None else int(new - old)
@@ -85,22 +85,18 @@ def _gpu_counters(
     if (grown := growth("corrected_ecc_errors")) > 0:
         predicate = f"corrected {grown} new ECC errors {within}"
         advice = "Watch it, and replace it if they keep coming"
-        yield Objection(Cause.GPU_ECC, "warn", predicate, "", advice)
+        yield GpuIssue(Cause.GPU_ECC, "warn", predicate, "", advice)
     per_lane = _REPLAYS_PER_LANE_MINUTE[min(6, max(3, before.pcie_generation or 3))]
     allowed = _allowed(per_lane * (before.pcie_lanes or 16), _MINUTE_S, elapsed_s)
     if (grown := growth("pcie_replays")) > allowed:
         predicate = f"replayed {grown} PCIe packets {within}; up to {allowed:.0f} is normal"
-        yield Objection(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
+        yield GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
     mend = reset_command(before), "Reset it, and have it serviced if this recurs"
     allowed = _allowed(thresholds.nvlink_crc_errors_per_s, 1, elapsed_s)
     if (grown := growth("nvlink_recoveries")) > 0:
-        yield Objection(
-            Cause.NVLINK_ERROR, "fail", f"had {grown} NVLink recoveries {within}", *mend
-        )
+        yield GpuIssue(Cause.NVLINK_ERROR, "fail", f"had {grown} NVLink recoveries {within}", *mend)
     elif (grown := growth("nvlink_crc_errors")) > allowed:
-        yield Objection(
-            Cause.NVLINK_ERROR, "warn", f"had {grown} NVLink CRC errors {within}", *mend
-        )
+        yield GpuIssue(Cause.NVLINK_ERROR, "warn", f"had {grown} NVLink CRC errors {within}", *mend)
 
 
 def _port_counters(

@@ -4,10 +4,10 @@ import sys
 from datetime import datetime
 from typing import Any
 
-from gpucheck.api import benchmark_inputs
-from gpucheck.api.benchmark import benchmark
-from gpucheck.api.options import make_options
 from gpucheck.cli.running import run
+from gpucheck.commands.benchmark import benchmark
+from gpucheck.inputs import benchmark as benchmark_inputs
+from gpucheck.inputs.options import make_options
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding

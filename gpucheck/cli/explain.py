@@ -17,7 +17,7 @@ def explain(logs: tuple[str, ...], as_json: bool) -> int:
       gpucheck explain slurm-4121.out
       dmesg -T | gpucheck explain logs/ -
     """
-    from gpucheck.api.explain import explain as explain_logs
+    from gpucheck.commands.explain import explain as explain_logs
     from gpucheck.render.document import to_json
     from gpucheck.render.terminal import Terminal
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from gpucheck.api.files import is_writable, write_atomically
 from gpucheck.cli.output_options import FORMATS
+from gpucheck.inputs.files import is_writable, write_atomically
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding

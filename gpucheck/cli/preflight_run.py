@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gpucheck.api import public
 from gpucheck.cli.outputs import Outputs
 from gpucheck.cli.running import bad_input_report, run
+from gpucheck.commands import public
 from gpucheck.model.report import EXIT_BAD_INPUT, Report
 from gpucheck.render.terminal import Terminal
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from gpucheck.api import public
-from gpucheck.api.files import write_atomically
 from gpucheck.cli.running import run
+from gpucheck.commands import public
+from gpucheck.inputs.files import write_atomically
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding

@@ -22,8 +22,8 @@ def report(file: str, **flags: Any) -> int:
     Example:
       gpucheck report preflight.json --html preflight.html
     """
-    from gpucheck.api.files import read_report
     from gpucheck.cli.outputs import Outputs
+    from gpucheck.inputs.files import read_report
     from gpucheck.render.document import to_json
     from gpucheck.render.terminal import Terminal
 

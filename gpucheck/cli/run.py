@@ -31,10 +31,10 @@ def run(words: tuple[str, ...], max_restarts: int, **flags: Any) -> int:
       gpucheck run --hostfile hosts -- python train.py --epochs 3
       gpucheck run --hostfile hosts -- ./all_reduce_perf -b 8 -e 128M -f 2
     """
-    from gpucheck.api.linked_mpi import mpirun_for, refuse_a_second_launcher
-    from gpucheck.api.options import make_options
-    from gpucheck.api.run import run as run_job
     from gpucheck.cli import running
+    from gpucheck.commands.run import run as run_job
+    from gpucheck.inputs.linked_mpi import mpirun_for, refuse_a_second_launcher
+    from gpucheck.inputs.options import make_options
     from gpucheck.render.job_terminal import JobTerminal
 
     refuse_a_second_launcher(words)

@@ -4,12 +4,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gpucheck.api.options import make_options
-from gpucheck.api.train_inputs import read_job, require_train_extra
 from gpucheck.cli.running import run
+from gpucheck.inputs.options import make_options
 from gpucheck.model.report import Report
-from gpucheck.model.settings import Settings
 from gpucheck.render.training import TrainingTerminal
+from gpucheck.train.launcher.job import read_job, require_train_extra
+from gpucheck.train.settings import Settings
 
 
 def run_train(flags: dict[str, Any]) -> int:
@@ -24,11 +24,11 @@ def run_train(flags: dict[str, Any]) -> int:
             what = settings.task or f"{settings.model} on {settings.data_set}"
             terminal.note(f"{what}; dialect: {settings.dialect}")
 
-        from gpucheck.api.train import train
+        from gpucheck.commands.train import train
 
         report = train(job, terminal)
         if (training := report.training) and training.output_dir and training.history:
-            from gpucheck.render.accuracy_plot import plot_accuracy
+            from gpucheck.train.launcher.accuracy_plot import plot_accuracy
 
             plot_accuracy(training, Path(training.output_dir, "accuracy.png"))
         return report

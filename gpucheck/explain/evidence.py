@@ -7,8 +7,8 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from gpucheck.explain.catalogue import Role, Sign
+from gpucheck.explain.recovered_errors import Survival
 from gpucheck.explain.scanner import Scanner, Sighting
-from gpucheck.explain.survival import Survival
 
 _ENDPOINT = re.compile(r"(?:\[\d+\]|\s|^)([\w.@-]+):([0-9a-f.:]+)(?:%[\w.-]+)?<\d+>")
 _NOT_A_HOST = re.compile(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from gpucheck.explain.advice import ADVICE
 from gpucheck.explain.evidence import Evidence
-from gpucheck.explain.lineup import by_the_clock, line_up
+from gpucheck.explain.rank_causes import by_the_clock, line_up
 from gpucheck.explain.ranks import stalls
 from gpucheck.explain.scanner import Scanner, Sighting
 from gpucheck.explain.suspect import Strength, Suspect

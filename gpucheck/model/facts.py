@@ -180,7 +180,7 @@ class HostFacts(Struct, kw_only=True):
     clock_s: float = 0.0
 
 
-class Reread(Struct, kw_only=True, frozen=True):
+class Counters(Struct, kw_only=True, frozen=True):
     """What can change during a run, read again at its end."""
 
     clock_s: float
@@ -214,7 +214,7 @@ class Host(Struct, kw_only=True):
     failure: ContactFailure | None = None
     trials: list[Trial] = field(default_factory=list)
     peer_copies: PeerCopies | None = None
-    reread: Reread | None = None
+    reread: Counters | None = None
 
     @property
     def label(self) -> str:

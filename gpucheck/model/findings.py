@@ -23,6 +23,12 @@ class Finding(Struct, frozen=True):
     rdma_port: str | None = None  # one that the plan avoids
     ignored: Status | None = None  # the status it had, if a policy made it a skip
     alternatives: list[Cause] = field(default_factory=list)  # which a log does not rule out
+    subject: str = ""  # tells apart findings with one id on one device, as by port or by counter
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for two findings that say the same thing, even if a figure in them has moved."""
+        return self.id, self.status, self.gpu, self.rdma_port, self.subject, *self.hosts
 
     @property
     def is_problem(self) -> bool:

@@ -7,11 +7,14 @@ from msgspec import Struct, field
 from gpucheck.model.findings import Finding
 
 FaultKind = Literal["daemon-died", "rank-died", "rank-failed", "rank-stopped", "timeout"]
+# What a rank was doing, which says whether the network, NCCL or another rank may be at fault.
+StepKind = Literal["work", "starting-mpi", "connecting", "exchange", "waiting-for-rank-0"]
 
 
 class JobFault(Struct, kw_only=True, frozen=True):
     kind: FaultKind
     stage: str
+    step_kind: StepKind = "work"
     hosts: list[str]
     rank: int | None = None
     detail: str = ""

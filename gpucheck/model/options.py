@@ -32,10 +32,17 @@ class Options(Struct, kw_only=True, frozen=True):
     share_gpus: bool = False
     dry_run: bool = False
     computes_on_gpus: bool = False  # whatever the back end
+    runs_users_job: bool = False  # which is handed its GPUs whatever the back end
     first_dial_s: float = 1.5  # outlasts one lost SYN
     ssh_key: str | None = None
     setup_commands: list[str] = field(default_factory=list)  # shell lines, before each agent
     policy: Policy = field(default_factory=Policy)
+
+    @property
+    def ignores_gpus(self) -> bool:
+        """Whether no GPU will be used or counted, so that a busy one is no obstacle."""
+        needs_gpus = self.computes_on_gpus or self.runs_users_job or self.min_gpus
+        return self.backend == "mpi" and not needs_gpus
 
     @property
     def call_timeout_s(self) -> float:

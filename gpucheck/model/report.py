@@ -42,6 +42,7 @@ class Report(Struct, kw_only=True):
     job: Literal["pass", "fail"] | None = None  # None: nothing was launched
     hosts: list[Host] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    checks: dict[str, dict[str, Status]] = field(default_factory=dict)  # by host, then by check
     networks: list[Network] = field(default_factory=list)
     plan: Plan | None = None
     launch: list[str] | None = None

@@ -5,10 +5,6 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
-CHECKPOINT_FILE, MODEL_FILE = "checkpoint.safetensors", "model.safetensors"
-BOOSTER_FILE = "model.json"
-WAITING_FOR_THE_SERVER = "waiting for the server"  # a stage
-
 
 class Round(Struct, kw_only=True, frozen=True):
     round: int
@@ -28,14 +24,6 @@ class Round(Struct, kw_only=True, frozen=True):
     @property
     def updates(self) -> int:
         return len(self.clients) - self.non_finite - self.failed
-
-
-class Mishap(Struct, frozen=True):
-    """An exception on a rank."""
-
-    error: str
-    traceback: list[str] = field(default_factory=list)
-    is_bad_input: bool = False
 
 
 class DeviceCheck(Struct, kw_only=True, frozen=True):

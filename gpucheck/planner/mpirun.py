@@ -78,7 +78,7 @@ def launch_command(
             options.python,
             "-P",
             "-m",
-            f"gpucheck.runtime.{'shim' if is_users_job else 'rank'}",
+            f"gpucheck.runtime.{'rank.shim' if is_users_job else 'rank'}",
         ]
         contexts.append(_context(host.address, host.ranks, env, program))
     return command + _joined(contexts)

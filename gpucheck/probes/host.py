@@ -5,7 +5,7 @@ import socket
 import time
 from pathlib import Path
 
-from gpucheck.model.facts import HostFacts, Reread
+from gpucheck.model.facts import Counters, HostFacts
 from gpucheck.probes import nics, nvml, pci, rdma, software, system
 from gpucheck.probes.kernel_log import read_kernel_log
 
@@ -42,8 +42,8 @@ def read_host(site_mpirun: str | None, call_timeout_s: float) -> HostFacts:
     )
 
 
-def reread_host(gpu_indices: list[int], call_timeout_s: float) -> Reread:
-    return Reread(
+def read_counters(gpu_indices: list[int], call_timeout_s: float) -> Counters:
+    return Counters(
         gpus=nvml.read_gpus(gpu_indices, call_timeout_s),
         rdma_ports=rdma.read_rdma_ports(),
         kernel_log=read_kernel_log(call_timeout_s),

@@ -1,1 +1,1 @@
-"""Processes: the agent on each host, the mpirun launch, its watchdog and the ranks."""
+"""A folder for each kind of process, and one for what they say to each other."""

@@ -9,9 +9,9 @@ import safetensors
 import safetensors.numpy
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.settings import PATH_KEYS, CommonSettings
 from gpucheck.model.training import Round
 from gpucheck.train.arrays import State
+from gpucheck.train.settings import PATH_KEYS, CommonSettings
 
 FORMAT = 1
 # A resumed run with other values for these is still the same run.

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpucheck.model.settings import Settings
 from gpucheck.train.arrays import Floats, Indices
+from gpucheck.train.settings import Settings
 
 _PASSES = 3  # forward, and a backward pass of twice the cost
 _MOST_EXTRA_STEPS = 10  # times local_steps

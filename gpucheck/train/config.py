@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from gpucheck.model.errors import InputError
 from gpucheck.model.hostfile import MAX_SLOTS, HostEntry, parse_host_list
-from gpucheck.model.site_settings import MODES
 from gpucheck.model.spelling import nearest
 from gpucheck.train.job_conf import JobConf
 from gpucheck.train.job_keys import ALL_KEYS, Pairs, expanded
 from gpucheck.train.keys import NO_EFFECT_AT_THE_TOP
+from gpucheck.train.site_settings import MODES
 from gpucheck.train.sites.conf import ParamservConf, XgboostConf
 
 _TOP_KEYS = ("ps_ip", "worker_ips", "exp_path", "python_path", "auth", "setup_commands", "job_conf")

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.settings import Settings
 from gpucheck.train import clock
 from gpucheck.train.arrays import Floats, Indices, Mask, State
 from gpucheck.train.oort import Oort
 from gpucheck.train.profiles import read_availability, read_speeds
+from gpucheck.train.settings import Settings
 
 _JUST_AFTER_S = 1e-3
 

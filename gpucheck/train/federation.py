@@ -9,13 +9,13 @@ import safetensors.torch
 import torch
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.settings import Settings
 from gpucheck.model.training import Round
 from gpucheck.train import checkpoint
 from gpucheck.train.coordinator import Coordinator
 from gpucheck.train.learner import Learner
 from gpucheck.train.local_paths import with_local_paths
 from gpucheck.train.server import Server
+from gpucheck.train.settings import Settings
 from gpucheck.train.task import load_task
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpucheck.model.settings import Settings
 from gpucheck.train import keys
 from gpucheck.train.job_keys import JobKeys, Pairs, check_model, with_full_paths
+from gpucheck.train.settings import Settings
 
 _OORT_KEYS = ("round_", "pacer_", "exploration_", "blacklist_", "clip_", "cut_", "sample_window")
 

@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from gpucheck.model.settings import PATH_KEYS, CommonSettings
-from gpucheck.model.site_settings import MODES
 from gpucheck.model.spelling import nearest
 from gpucheck.train import keys
+from gpucheck.train.settings import PATH_KEYS, CommonSettings
+from gpucheck.train.site_settings import MODES
 
 ALL_KEYS = {"mode", *(key for kind in MODES.values() for key in kind.__struct_fields__)}
 _OWN_MODELS = ("linear", "mlp", "cnn")

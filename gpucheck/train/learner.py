@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpucheck.model.settings import Settings
 from gpucheck.train.arrays import Indices
 from gpucheck.train.flat import FlatModel
 from gpucheck.train.seeding import seed_everything
+from gpucheck.train.settings import Settings
 from gpucheck.train.task import Task
 
 

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpucheck.model.settings import CommonSettings
-from gpucheck.model.site_settings import SITE
+from gpucheck.train.settings import CommonSettings
+from gpucheck.train.site_settings import SITE
 
 S = TypeVar("S", bound=CommonSettings)
 

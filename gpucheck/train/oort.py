@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from gpucheck.model.settings import Settings
 from gpucheck.train.arrays import Floats, Indices, Mask, State
+from gpucheck.train.settings import Settings
 
 _FLAT, _SHARP = 0.1, 5.0  # changes in utility that move the pacer
 _LEAST_SPAN, _LEAST_WEIGHT = 1e-4, 1e-300

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.settings import MAX_CLIENTS, Settings
 from gpucheck.train.arrays import Indices
+from gpucheck.train.settings import MAX_CLIENTS, Settings
 from gpucheck.train.tables import Rows
 
 

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 import torch
 
-from gpucheck.model.training import CHECKPOINT_FILE, MODEL_FILE, Round
+from gpucheck.model.job import StepKind
+from gpucheck.model.training import Round
 from gpucheck.train.arrays import Floats, Indices
 from gpucheck.train.coordinator import Work
 from gpucheck.train.exchange import Exchange
 from gpucheck.train.federation import Federation
+from gpucheck.train.file_names import CHECKPOINT_FILE, MODEL_FILE
 from gpucheck.train.learner import Feedback
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ _NAN_ROUNDS, _NAN_ROUNDS_AT_THE_END = 10, 2  # in a row, with no other update
 
 
 class Observer(Protocol):
-    def begin(self, stage: str) -> None:
+    def begin(self, stage: str, kind: StepKind = "work") -> None:
         """Every rank calls this equally often, so the one that is behind can be found."""
 
     def detail(self, stage: str) -> None: ...
@@ -94,7 +96,7 @@ class Rounds:
             if rows[slot, 0] == _UPDATED:
                 updates.add_(federation.learner.model.weights, alpha=float(shares[slot]))
         table.copy_(torch.from_numpy(rows.ravel()))
-        observer.begin(f"the all-reduce of round {number}")
+        observer.begin(f"the all-reduce of round {number}", "exchange")
         self._exchange.sum(self._totals)
 
         rows = table.cpu().numpy().reshape(-1, _COLUMNS)[: len(work.clients)]
@@ -159,7 +161,7 @@ class Rounds:
         except Exception as error:  # a bad test sample must not cost the training
             self._observer.failed(f"the test after round {number}", error)
             self._federation.check_device()
-        self._observer.begin(f"the all-reduce of the test after round {number}")
+        self._observer.begin(f"the all-reduce of the test after round {number}", "exchange")
         exchange.sum(sums)
         loss, right, judged = sums.tolist()
         if not math.isfinite(loss):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpucheck.model.settings import Settings
+from gpucheck.train.settings import Settings
 
 
 class Server:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.settings import Settings
 from gpucheck.model.spelling import nearest
 from gpucheck.train import partition
 from gpucheck.train.datasets import read_tensors
@@ -21,6 +20,7 @@ from gpucheck.train.image_folder import default_side, list_images
 from gpucheck.train.models import build_model
 from gpucheck.train.samples import Images, Items, Samples, Tensors
 from gpucheck.train.seeding import seed_everything
+from gpucheck.train.settings import Settings
 from gpucheck.train.tables import Rows, read_table
 
 CROSS_ENTROPY = partial(nn.functional.cross_entropy, reduction="none")

@@ -9,6 +9,7 @@ from gpucheck.checks.growth import check_growth
 from gpucheck.checks.hosts import check_hosts
 from gpucheck.checks.job import check_trial
 from gpucheck.model.facts import (
+    Counters,
     Driver,
     Fabric,
     KernelLine,
@@ -19,7 +20,6 @@ from gpucheck.model.facts import (
     RdmaPort,
     ReadError,
     RemappedRows,
-    Reread,
     System,
 )
 from gpucheck.model.network import Endpoint
@@ -89,7 +89,7 @@ def xid(number, rest="name=python, text", bus="PCI:0000:02:00"):
 
 def later(hosts, elapsed_s=10, ports=None, log=(), **changes):
     facts = hosts[0].facts
-    hosts[0].reread = Reread(
+    hosts[0].reread = Counters(
         clock_s=elapsed_s,
         gpus=[replace(facts.gpus[0], **changes)],
         rdma_ports=facts.rdma_ports if ports is None else ports,

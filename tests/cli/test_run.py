@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from gpucheck.api.linked_mpi import mpirun_for, refuse_a_second_launcher
+from gpucheck.inputs.linked_mpi import mpirun_for, refuse_a_second_launcher
 from gpucheck.model.errors import InputError
 from tests import running
 from tests.running import REPOSITORY, gpucheck

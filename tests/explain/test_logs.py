@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpucheck.api.explain import explain
+from gpucheck.commands.explain import explain
 from gpucheck.explain import catalogue, verdict
 from gpucheck.explain.scanner import Scanner
 from gpucheck.model.errors import InputError

@@ -7,16 +7,16 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
-from gpucheck.api.preparation import Preparation
 from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.model.options import Options
 from gpucheck.model.report import Report
 from gpucheck.model.sweep import Loop, Sweep
 from gpucheck.planner.cases import plan_cases
 from gpucheck.probes.pci import read_pci_gpus
-from gpucheck.runtime.cluster import Cluster
-from gpucheck.runtime.launch import Launch, run_together
-from gpucheck.runtime.messages import Measured, Task, Transport
+from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.runtime.launcher.launch import Launch, run_together
+from gpucheck.runtime.protocol.messages import Measured, Task, Transport
+from gpucheck.stages.preparation import Preparation
 from tests.running import gpucheck
 
 pytestmark = [

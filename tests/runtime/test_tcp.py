@@ -1,7 +1,7 @@
 import pytest
 
-from gpucheck.runtime.messages import Peer
-from gpucheck.runtime.tcp import TcpTester
+from gpucheck.runtime.agent.tcp import TcpTester
+from gpucheck.runtime.protocol.messages import Peer
 
 TOKEN = "a" * 32
 

@@ -1,7 +1,15 @@
 import pytest
 
-from gpucheck.runtime.messages import Exited, Failed, Finished, FromRank, Gone, Output, Step
-from gpucheck.runtime.watchdog import Watchdog
+from gpucheck.runtime.launcher.watchdog import Watchdog
+from gpucheck.runtime.protocol.messages import (
+    Exited,
+    Failed,
+    Finished,
+    FromRank,
+    Gone,
+    Output,
+    Step,
+)
 from tests.builders import host, plan_for
 
 HOSTS = ("a", "b", "c")
@@ -71,13 +79,15 @@ def test_a_timeout_names_only_those_that_the_rest_wait_for():
 
 def test_a_long_step_keeps_its_time_when_an_earlier_one_is_reported_late():
     watchdog = watched(
-        FromRank(0, Step(1, "one")), FromRank(0, Step(2, "two", 100)), FromRank(1, Step(1, "one"))
+        FromRank(0, Step(1, "one")),
+        FromRank(0, Step(2, "two", expected_s=100)),
+        FromRank(1, Step(1, "one")),
     )
     assert watchdog.verdict(now=500) is None
     assert watchdog.verdict(now=600).kind == "timeout"
 
 
 def test_mpirun_crashing_at_start_up_is_not_put_down_to_its_own_host():
-    started = [FromRank(rank, Step(1, "MPI start-up")) for rank in (0, 2)]
+    started = [FromRank(rank, Step(1, "MPI start-up", "starting-mpi")) for rank in (0, 2)]
     assert watched(*started, Exited(-6)).verdict(now=101).hosts == ["b"]
     assert watched(*started, FromRank(0, Gone()), Exited(1)).verdict(now=101).hosts == ["b"]

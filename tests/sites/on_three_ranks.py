@@ -12,7 +12,7 @@ import torch
 import xgboost
 from sklearn.datasets import dump_svmlight_file
 
-from gpucheck.model.training import BOOSTER_FILE, CHECKPOINT_FILE, MODEL_FILE
+from gpucheck.train.file_names import BOOSTER_FILE, CHECKPOINT_FILE, MODEL_FILE
 from tests.running import REPOSITORY
 from tests.sites.ranks import WORLD, train
 from tests.train import agaricus

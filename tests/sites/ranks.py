@@ -6,17 +6,18 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import msgspec
 from mpi4py import MPI
 
 from gpucheck.collectives.mpi import MpiCommunicator
-from gpucheck.model.training import CHECKPOINT_FILE
-from gpucheck.runtime import messages
-from gpucheck.runtime.courier import Outbox
-from gpucheck.runtime.site_rank import SiteRank
+from gpucheck.runtime.protocol import messages
+from gpucheck.runtime.protocol.file_transfer import Outbox
+from gpucheck.train import protocol
 from gpucheck.train.config import Config
+from gpucheck.train.file_names import CHECKPOINT_FILE
+from gpucheck.train.site_rank import SiteRank
 
 WORLD = MPI.COMM_WORLD
 
@@ -26,8 +27,8 @@ def train(job, ranks=3, checkpoint=None):
     config = Config(json.dumps(job, default=str), "job.yml", [])
     config.refuse_mistakes()
     names = list(job.get("sites") or map(str, range(ranks)))
-    order = messages.TrainOrder(config.job.settings, [], [], 1, names, "127.0.0.1")
-    work = messages.Job("mpi", ranks, dict.fromkeys(range(ranks)), ranks, [], order, None)
+    order = protocol.TrainOrder(config.job.settings, [], [], 1, names, "127.0.0.1")
+    work = messages.Job("mpi", ranks, dict.fromkeys(range(ranks)), ranks, None, None)
     group, events, files = WORLD.Split(WORLD.rank < ranks), [], {}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -37,18 +38,19 @@ def train(job, ranks=3, checkpoint=None):
         if checkpoint:
             Path(folder, CHECKPOINT_FILE).write_bytes(checkpoint)
         if WORLD.rank < ranks:
-            rank = SiteRank(work, group, events.append, lambda *_: None)
-            rank.run(lambda own: nullcontext(MpiCommunicator(own, over_tcp=False)))
+            context = Mock(job=work, report=events.append)
+            context.connect = lambda comm: nullcontext(MpiCommunicator(comm, over_tcp=False))
+            SiteRank(context, order, group).run()
     events = [event for own in WORLD.allgather(events) for event in own]
 
     def heard(kind):
         return [event for event in events if isinstance(event, kind)]
 
     return SimpleNamespace(
-        history=[msgspec.to_builtins(event.result) for event in heard(messages.RoundDone)],
-        mishaps=[event.mishap for event in heard(messages.Validated) if event.mishap],
-        notices=[event.finding for event in heard(messages.Noticed)],
-        done=heard(messages.SiteDone),
-        stopped=heard(messages.Stopped),
+        history=[msgspec.to_builtins(event.result) for event in heard(protocol.RoundDone)],
+        mishaps=[event.mishap for event in heard(protocol.Validated) if event.mishap],
+        notices=[event.finding for event in heard(protocol.Noticed)],
+        done=heard(protocol.SiteDone),
+        stopped=heard(protocol.Stopped),
         files=WORLD.bcast(files),
     )

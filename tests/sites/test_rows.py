@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from gpucheck.model.errors import InputError
 from gpucheck.train.sites.boost_params import check_labels
-from gpucheck.train.sites.roster import Holding, Roster
 from gpucheck.train.sites.rows import Share, read_rows
 from gpucheck.train.sites.site import source_of
+from gpucheck.train.sites.site_schema import Holding, SiteSchema
 
 
 def read(text, name="rows.txt", label_column=None, share=(0, 1)):
@@ -81,9 +81,9 @@ def test_any_text_is_refused_or_split_without_loss(text, sites):
     assert [own.features.shape[0] for own in shares] == [len(own.lines) for own in shares]
 
 
-def roster_of(*tables):
+def schema_of(*tables):
     sources = [source_of(rows, "{site}") for rows in tables]
-    return Roster([Holding(site=str(n), train=own, eval=None) for n, own in enumerate(sources)])
+    return SiteSchema([Holding(site=str(n), train=own, eval=None) for n, own in enumerate(sources)])
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_sites_whose_files_mean_different_things(other, words):
     np.testing.assert_equal(first.features, [[2, np.nan]])
     second.read_minus_one_as_zero()
     with pytest.raises(InputError, match=words):
-        roster_of(first, second)
+        schema_of(first, second)
 
 
 def test_the_checksum_covers_the_header():

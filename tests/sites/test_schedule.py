@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.site_settings import ParamservSettings
+from gpucheck.train.site_settings import ParamservSettings
 from gpucheck.train.sites.async_server import AsyncServer
 from gpucheck.train.sites.schedule import arrange, make_schedules, refuse_a_wait_without_end
 

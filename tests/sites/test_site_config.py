@@ -5,13 +5,13 @@ import msgspec
 import pytest
 import yaml
 
-from gpucheck.checks.sites import check_losses, check_pushes, device_conflict
 from gpucheck.model.errors import InputError
 from gpucheck.model.hostfile import parse_host_list
-from gpucheck.model.site_settings import ParamservSettings, XgboostSettings
 from gpucheck.model.training import Round, Site
-from gpucheck.planner.sites import entries_for, site_names, with_sites
 from gpucheck.train.config import Config
+from gpucheck.train.launcher.site_checks import check_losses, check_pushes, device_conflict
+from gpucheck.train.launcher.site_plan import entries_for, site_names, with_sites
+from gpucheck.train.site_settings import ParamservSettings, XgboostSettings
 from gpucheck.train.sites.conf import PARAMSERV_NAMES, XGBOOST_NAMES
 from tests.builders import host, plan_for
 from tests.running import REPOSITORY

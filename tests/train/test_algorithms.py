@@ -9,12 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucheck.model.settings import Settings
 from gpucheck.train import clock
 from gpucheck.train.coordinator import Coordinator
 from gpucheck.train.oort import Oort, _draw
 from gpucheck.train.profiles import Availability, _trace
 from gpucheck.train.server import Server
+from gpucheck.train.settings import Settings
 
 WORKED = {"batch_size": 16, "local_steps": 20, "clock_factor": 2.906137}
 COMPUTE, BANDWIDTH = np.array([153.0, 39, 22]), np.array([2209.616, 18437.312, 22915.495])

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpucheck.checks.hosts import check_hosts
-from gpucheck.checks.training import why_not_nccl
 from gpucheck.model.errors import InputError
 from gpucheck.model.install import Install
-from gpucheck.model.settings import Settings
-from gpucheck.planner.workers import device_numbers, with_workers
 from gpucheck.train import keys
+from gpucheck.train.checks import why_not_nccl
 from gpucheck.train.config import Config
+from gpucheck.train.launcher.worker_plan import device_numbers, with_workers
+from gpucheck.train.settings import Settings
 from tests.builders import gpu, host, options, plan_for
 from tests.running import REPOSITORY
 

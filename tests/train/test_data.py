@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.settings import Settings
 from gpucheck.train import partition
 from gpucheck.train.profiles import read_availability, read_speeds
+from gpucheck.train.settings import Settings
 from gpucheck.train.task import load_task
 from tests.train import making
 

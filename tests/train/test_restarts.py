@@ -2,12 +2,12 @@ import os
 
 import pytest
 
-from gpucheck.api.run_folder import RunFolder, find_resumable, make_run_folder
-from gpucheck.api.train_blame import Blame
 from gpucheck.checks.job import check_fault
 from gpucheck.model.errors import InputError
 from gpucheck.model.job import JobFault
-from gpucheck.model.settings import Settings
+from gpucheck.train.launcher.blame import Blame
+from gpucheck.train.launcher.run_folder import RunFolder, find_resumable, make_run_folder
+from gpucheck.train.settings import Settings
 from tests.builders import host, plan_for
 
 

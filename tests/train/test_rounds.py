@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.settings import Settings
 from gpucheck.train.exchange import Exchange
 from gpucheck.train.federation import Federation
 from gpucheck.train.learner import shuffled_batches
 from gpucheck.train.rounds import Rounds, assign
 from gpucheck.train.samples import Tensors
+from gpucheck.train.settings import Settings
 from tests.running import REPOSITORY
 
 SIZES = [40, 60, 100]

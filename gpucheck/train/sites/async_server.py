@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpucheck.model.site_settings import ParamservSettings
+from gpucheck.train.site_settings import ParamservSettings
 from gpucheck.train.sites.worker import LOSS, apply_pushes
 
 

@@ -10,7 +10,7 @@ import xgboost
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding
-from gpucheck.model.site_settings import XgboostSettings
+from gpucheck.train.site_settings import XgboostSettings
 from gpucheck.train.sites.rows import Rows
 
 _PLACEMENT = ("device", "gpu_id", "predictor", "n_gpus")

@@ -16,12 +16,13 @@ from gpucheck.device.ordinals import ordinal_of
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding
-from gpucheck.model.site_settings import XgboostSettings
-from gpucheck.model.training import BOOSTER_FILE, CHECKPOINT_FILE, Round
+from gpucheck.model.training import Round
+from gpucheck.train.file_names import BOOSTER_FILE, CHECKPOINT_FILE
+from gpucheck.train.site_settings import XgboostSettings
 from gpucheck.train.sites import boost_params, site
 from gpucheck.train.sites.boost_params import plain_message
-from gpucheck.train.sites.roster import Holding, Roster
 from gpucheck.train.sites.rows import Rows
+from gpucheck.train.sites.site_schema import Holding, SiteSchema
 
 _TRIAL_ROWS = 256
 _INSTALL_FIX = "Install gpucheck there with the xgboost extra, in place of xgboost-cpu"
@@ -51,11 +52,11 @@ class Boosting:
         self._saved_booster: bytearray | None = None
         self._notices: list[Finding] = []
 
-    def prepare(self, roster: Roster, saved: bytes) -> None:
-        settings, place, self._roster = self._settings, self._place, roster
+    def prepare(self, schema: SiteSchema, saved: bytes) -> None:
+        settings, place, self._schema = self._settings, self._place, schema
         for rows in self._rows.values():
-            rows.widen(roster.width)
-        device = self._choose_device(roster)
+            rows.widen(schema.width)
+        device = self._choose_device(schema)
         self.is_on_gpu = device != "cpu"
         self._params = boost_params.planned_params(settings, device, place.cores)
         if place.site_count > 1 or self.is_on_gpu:
@@ -65,7 +66,7 @@ class Boosting:
         self._check_params()
         self._check_device()
         if saved:
-            self._history, arrays = site.decode(saved, roster)
+            self._history, arrays = site.decode(saved, schema)
             self._saved_booster = bytearray(arrays["booster"].tobytes())
 
     def _check_device(self) -> None:
@@ -89,7 +90,7 @@ class Boosting:
         how = f"on {where}, summing histograms {joined}"
         if self._place.site_count == 1:
             how = "on one GPU" if self.is_on_gpu else "on CPUs"
-        return f"XGBoost {xgboost.__version__} {how}; {self._roster.features_note}"
+        return f"XGBoost {xgboost.__version__} {how}; {self._schema.features_note}"
 
     def run(self, comm: Communicator, group: MPI.Intracomm) -> None:
         settings, observer, leads = self._settings, self._observer, group.rank == 0
@@ -98,7 +99,7 @@ class Boosting:
         warnings.simplefilter("ignore")
         if group.size > 1:
             self._join(group)
-        observer.begin("the all-reduce of the quantile sketches")
+        observer.begin("the all-reduce of the quantile sketches", "exchange")
         started = time.monotonic() - (self._history[-1].wall_s if self._history else 0)
         evals = [(self._matrix(rows, slice(None)), name) for name, rows in self._rows.items()]
         booster = xgboost.Booster(
@@ -106,7 +107,7 @@ class Boosting:
         )
         metrics: dict[str, float] = {}
         for number in range(len(self._history) + 1, settings.rounds + 1):
-            observer.begin(f"the all-reduce of round {number}")
+            observer.begin(f"the all-reduce of round {number}", "exchange")
             booster.update(evals[0][0], number - 1)
             metrics = _metrics(booster.eval_set(evals, number - 1))
             self._history.append(Round.of_sites(number, time.monotonic() - started, metrics))
@@ -132,9 +133,9 @@ class Boosting:
             reason = "the model predicts NaN or infinity"
             raise site.StopError(Cause.UPDATE_NOT_FINITE, reason, "Lower eta, and check the labels")
 
-    def _choose_device(self, roster: Roster) -> str:
+    def _choose_device(self, schema: SiteSchema) -> str:
         place = self._place
-        for own in roster.holdings:
+        for own in schema.holdings:
             if own.gpu_obstacle:
                 summary = f"XGBoost trains on CPUs: site {own.site} {own.gpu_obstacle}"
                 self._notices.append(
@@ -183,7 +184,7 @@ class Boosting:
         return xgboost.DMatrix(rows.features[part], rows.labels[part], nthread=threads)
 
     def _join(self, group: MPI.Intracomm) -> None:
-        self._observer.begin("XGBoost's start-up all-reduce")
+        self._observer.begin("XGBoost's start-up all-reduce", "exchange")
         address, port = self._place.first_address, np.zeros(1, np.int64)
         if group.rank == 0:
             self._tracker = xgboost.RabitTracker(group.size, address, sortby="task")
@@ -196,12 +197,13 @@ class Boosting:
             dmlc_task_id=f"{self._place.number:09}",
         ).__enter__()
         if self.is_on_gpu:
-            self._observer.begin("NCCL start-up")  # XGBoost opens its own, at its first round
+            # XGBoost opens its own communicator, at its first round.
+            self._observer.begin("NCCL start-up", "connecting")
             self._trial(self._params)
 
     def _save_checkpoint(self, booster: xgboost.Booster) -> None:
         arrays = {"booster": np.frombuffer(booster.save_raw("ubj"), np.uint8)}
-        data = site.encode(self._settings, self._roster, self._history, arrays)
+        data = site.encode(self._settings, self._schema, self._history, arrays)
         self._observer.save(CHECKPOINT_FILE, data)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from gpucheck.model.errors import InputError
 from gpucheck.model.hostfile import parse_host_list
-from gpucheck.model.site_settings import SITE, ParamservSettings, SiteSettings, XgboostSettings
 from gpucheck.train import keys
 from gpucheck.train.job_keys import JobKeys, Pairs, check_model, with_full_paths
+from gpucheck.train.site_settings import SITE, ParamservSettings, SiteSettings, XgboostSettings
 
 PARAMSERV_NAMES = {
     "epochs": "rounds",

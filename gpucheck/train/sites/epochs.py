@@ -12,11 +12,13 @@ from torch import Tensor
 
 from gpucheck.collectives.communicator import Communicator
 from gpucheck.model.causes import Cause
-from gpucheck.model.training import CHECKPOINT_FILE, MODEL_FILE, WAITING_FOR_THE_SERVER, Round
+from gpucheck.model.job import StepKind
+from gpucheck.model.training import Round
 from gpucheck.train.exchange import Exchange
+from gpucheck.train.file_names import CHECKPOINT_FILE, MODEL_FILE
 from gpucheck.train.sites.async_server import AsyncServer
+from gpucheck.train.sites.mpi_server import MpiServer, RemoteLine, take_knocks, unpack
 from gpucheck.train.sites.site import StopError
-from gpucheck.train.sites.switchboard import RemoteLine, Switchboard, take_knocks, unpack
 from gpucheck.train.sites.worker import LOSS, apply_pushes, metrics_of
 
 if TYPE_CHECKING:
@@ -50,7 +52,7 @@ class Epochs:
             for number in range((epoch - 1) * pushes, epoch * pushes):
                 observer.begin(f"epoch {epoch}")
                 total = own.worker.push(own.weights, number)
-                observer.begin(f"the all-reduce of epoch {epoch}")
+                observer.begin(f"the all-reduce of epoch {epoch}", "exchange")
                 self._exchange.sum(total)
                 apply_pushes(self._settings, own.weights, self._parameter_count, total)
                 losses += total[LOSS:]
@@ -60,7 +62,7 @@ class Epochs:
 
     def _run_freely(self) -> None:
         own, observer = self._own, self._observer
-        line: Switchboard | RemoteLine
+        line: MpiServer | RemoteLine
         observer.begin("serving the other sites")
         if self._leads:
             counts = [schedule.pushes for schedule in own.schedules]
@@ -68,33 +70,34 @@ class Epochs:
             server = AsyncServer(
                 self._settings, weights, self._parameter_count, counts, own.positions
             )
-            line = Switchboard(self._group, server, partial(self._end_epochs_alone, server))
+            line = MpiServer(self._group, server, partial(self._end_epochs_alone, server))
         else:
             line = RemoteLine(self._group, len(own.weights), observer.beat)
         finished_s = self._push_until_done(line)
 
         tallies, metrics = np.zeros((2, self._group.size), np.int64), {}
-        if isinstance(line, Switchboard):
+        if isinstance(line, MpiServer):
             line.join()
             own.weights.copy_(server.weights)
             own.positions, metrics = server.positions, server.take_train_loss()
             tallies[:] = server.used, server.late
-        observer.begin("the all-reduce of the last weights")
+        observer.begin("the all-reduce of the last weights", "exchange")
         self._group.Bcast(tallies)
         used, late = tallies[:, self._group.rank].tolist()
         observer.site_done(used, late, finished_s)
         self._share_weights()
         self._end_epoch_together(self._settings.rounds, metrics)
 
-    def _push_until_done(self, line: Switchboard | RemoteLine) -> float:
+    def _push_until_done(self, line: MpiServer | RemoteLine) -> float:
         worker, observer = self._own.worker, self._observer
-        waiting = "serving the other sites" if self._leads else WAITING_FOR_THE_SERVER
-        observer.detail(waiting, is_unwatched=not self._leads)
+        waiting = "serving the other sites" if self._leads else "waiting for the server"
+        kind: StepKind = "work" if self._leads else "waiting-for-rank-0"
+        observer.detail(waiting, kind, is_unwatched=not self._leads)
         weights, number = unpack(line.ask(None))
         while number is not None:
             observer.detail(f"epoch {number // worker.schedule.pushes + 1}", is_unwatched=True)
             push = worker.push(weights, number).cpu()
-            observer.detail(waiting, is_unwatched=not self._leads)
+            observer.detail(waiting, kind, is_unwatched=not self._leads)
             weights, number = unpack(line.ask(push))
         return self._elapsed_s()
 
@@ -126,7 +129,7 @@ class Epochs:
         if epoch % settings.eval_interval == 0 or epoch == settings.rounds:
             self._observer.begin(f"the test after epoch {epoch}")
             sums = own.test(own.weights, own.material.test_rows, self._observer.beat)
-            self._observer.begin(f"the all-reduce of the test after epoch {epoch}")
+            self._observer.begin(f"the all-reduce of the test after epoch {epoch}", "exchange")
             self._exchange.sum(sums)
             metrics |= metrics_of(sums)
         self._record(epoch, metrics, own.weights, own.positions)

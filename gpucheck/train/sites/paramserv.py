@@ -10,16 +10,16 @@ import torch
 
 from gpucheck.collectives.communicator import Communicator
 from gpucheck.model.errors import InputError
-from gpucheck.model.site_settings import ParamservSettings
 from gpucheck.model.training import Round
 from gpucheck.train.arrays import Indices
 from gpucheck.train.binding import bind
 from gpucheck.train.flat import FlatModel
 from gpucheck.train.seeding import seed_everything
+from gpucheck.train.site_settings import ParamservSettings
 from gpucheck.train.sites import site
-from gpucheck.train.sites.roster import Roster
 from gpucheck.train.sites.schedule import make_schedules, refuse_a_wait_without_end
 from gpucheck.train.sites.site_data import FileData, SampleData
+from gpucheck.train.sites.site_schema import SiteSchema
 from gpucheck.train.sites.worker import Worker, sum_test
 
 if TYPE_CHECKING:
@@ -41,12 +41,12 @@ class Paramserv:
         self.holding = self._data.holding
         self.history: list[Round] = []
 
-    def prepare(self, roster: Roster, saved: bytes) -> None:
-        settings, place, self.roster = self.settings, self.place, roster
-        self.names = [own.site for own in roster.holdings]
-        refuse_a_wait_without_end(settings, self.names, roster.row_counts)
-        self.schedules = make_schedules(settings, roster.row_counts)
-        self.material = material = self._data.material(roster, self._device)
+    def prepare(self, schema: SiteSchema, saved: bytes) -> None:
+        settings, place, self.schema = self.settings, self.place, schema
+        self.names = [own.site for own in schema.holdings]
+        refuse_a_wait_without_end(settings, self.names, schema.row_counts)
+        self.schedules = make_schedules(settings, schema.row_counts)
+        self.material = material = self._data.material(schema, self._device)
         # The server's thread must not test on the model that this site is training.
         has_thread = place.rank == 0 and settings.update_type != "BSP"
         spare = FlatModel(copy.deepcopy(material.model), self._device) if has_thread else None
@@ -76,7 +76,7 @@ class Paramserv:
     def describe(self) -> str:
         own = self.settings
         averaging = ", averaging models" * own.model_averaging
-        features = f"; {self.roster.features_note}" * isinstance(self._data, FileData)
+        features = f"; {self.schema.features_note}" * isinstance(self._data, FileData)
         return (
             f"{own.update_type}, frequency {own.frequency}, balancing {own.runtime_balancing}"
             f"{averaging}; {len(self.worker.model.parameters):,} parameters{features}"
@@ -102,10 +102,10 @@ class Paramserv:
             f"pushes/{n}": np.array([at]) for n, at in zip(self.names, positions, strict=True)
         }
         state = arrays | {"weights": weights.cpu().numpy()}
-        return site.encode(self.settings, self.roster, self.history, state)
+        return site.encode(self.settings, self.schema, self.history, state)
 
     def _restore(self, saved: bytes) -> None:
-        self.history, arrays = site.decode(saved, self.roster)
+        self.history, arrays = site.decode(saved, self.schema)
         if len(weights := arrays.pop("weights")) != len(self.weights):
             raise InputError("the checkpoint is from a run with another model")
         self.weights.copy_(torch.from_numpy(weights))

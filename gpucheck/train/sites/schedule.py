@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.site_settings import ParamservSettings
 from gpucheck.model.units import counted
 from gpucheck.train.arrays import Indices
+from gpucheck.train.site_settings import ParamservSettings
 
 _BALANCED = ("BASELINE", "CYCLE_MIN", "CYCLE_AVG", "CYCLE_MAX", "SCALE_BATCH")
 _SITES_SHOWN = 32

@@ -11,13 +11,14 @@ from gpucheck.collectives.communicator import Communicator
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding
-from gpucheck.model.site_settings import SITE, SiteSettings
+from gpucheck.model.job import StepKind
 from gpucheck.model.training import Round
 from gpucheck.train import checkpoint
 from gpucheck.train.arrays import State
 from gpucheck.train.local_paths import with_local_paths
-from gpucheck.train.sites.roster import Holding, Roster, Source
+from gpucheck.train.site_settings import SITE, SiteSettings
 from gpucheck.train.sites.rows import Rows, Share, read_rows
+from gpucheck.train.sites.site_schema import Holding, SiteSchema, Source
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -31,10 +32,12 @@ class StopError(Exception):
 
 
 class Observer(Protocol):
-    def begin(self, stage: str) -> None:
+    def begin(self, stage: str, kind: StepKind = "work") -> None:
         """Every site calls this equally often, so the one that is behind can be found."""
 
-    def detail(self, stage: str, *, is_unwatched: bool = False) -> None: ...
+    def detail(
+        self, stage: str, kind: StepKind = "work", *, is_unwatched: bool = False
+    ) -> None: ...
 
     def beat(self) -> None: ...
 
@@ -68,7 +71,7 @@ class Trainer(Protocol):
     holding: Holding
     is_on_gpu: bool
 
-    def prepare(self, roster: Roster, saved: bytes) -> None:
+    def prepare(self, schema: SiteSchema, saved: bytes) -> None:
         """Builds the model, tries it on the device, and restores the checkpoint if there is one."""
 
     def describe(self) -> str: ...
@@ -108,13 +111,15 @@ def unclaimed_file(settings: SiteSettings, place: Place) -> str | None:
     return path if Path(path).is_file() else None
 
 
-def encode(settings: SiteSettings, roster: Roster, history: list[Round], arrays: State) -> bytes:
-    progress = checkpoint.Progress(msgspec.to_builtins(settings), roster.fingerprint, history)
+def encode(
+    settings: SiteSettings, schema: SiteSchema, history: list[Round], arrays: State
+) -> bytes:
+    progress = checkpoint.Progress(msgspec.to_builtins(settings), schema.fingerprint, history)
     return checkpoint.encode(progress, arrays)
 
 
-def decode(saved: bytes, roster: Roster) -> tuple[list[Round], State]:
+def decode(saved: bytes, schema: SiteSchema) -> tuple[list[Round], State]:
     progress, arrays = checkpoint.decode(saved)
-    if progress.fingerprint != roster.fingerprint:
+    if progress.fingerprint != schema.fingerprint:
         raise InputError("the checkpoint is from a run with other sites or other rows")
     return progress.history, arrays

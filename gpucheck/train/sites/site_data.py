@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.site_settings import SITE, ParamservSettings
 from gpucheck.train.arrays import Indices
 from gpucheck.train.datasets import read_tensors
 from gpucheck.train.local_paths import with_local_paths
 from gpucheck.train.models import build_model
 from gpucheck.train.samples import Samples, Tensors
-from gpucheck.train.sites.roster import Holding, Roster, Source
+from gpucheck.train.site_settings import SITE, ParamservSettings
 from gpucheck.train.sites.rows import Rows, Share
 from gpucheck.train.sites.site import Place, read_file, source_of
+from gpucheck.train.sites.site_schema import Holding, SiteSchema, Source
 from gpucheck.train.task import CROSS_ENTROPY, Loss, call_task
 
 MAX_CLASSES = 100_000
@@ -52,16 +52,16 @@ class FileData:
             test = source_of(rows, settings.eval_data, **counts)
         self.holding = Holding(site=place.name, train=train, eval=test)
 
-    def material(self, roster: Roster, device: torch.device) -> Material:
+    def material(self, schema: SiteSchema, device: torch.device) -> Material:
         is_regression = self._settings.loss == "squared_error"
-        outputs = 1 if is_regression else max(2, roster.classes)
-        train = self._tensors(self._train, roster, device)
+        outputs = 1 if is_regression else max(2, schema.classes)
+        train = self._tensors(self._train, schema, device)
         return Material(
-            build_model(self._settings.model, (roster.width,), outputs),
+            build_model(self._settings.model, (schema.width,), outputs),
             _squared_error if is_regression else CROSS_ENTROPY,
             train,
             np.arange(len(train)),
-            self._tensors(self._test, roster, device) if self._test else None,
+            self._tensors(self._test, schema, device) if self._test else None,
             self._test_rows,
         )
 
@@ -78,13 +78,13 @@ class FileData:
         )
         return 1 + int(rows.labels.max(initial=0))
 
-    def _tensors(self, rows: Rows, roster: Roster, device: torch.device) -> Tensors:
-        if roster.width > MAX_DENSE_FEATURES or len(rows.labels) * roster.width > MAX_DENSE_VALUES:
+    def _tensors(self, rows: Rows, schema: SiteSchema, device: torch.device) -> Tensors:
+        if schema.width > MAX_DENSE_FEATURES or len(rows.labels) * schema.width > MAX_DENSE_VALUES:
             raise InputError(
-                f"{rows.path}: with {roster.width:,} features it is over the parameter server's "
+                f"{rows.path}: with {schema.width:,} features it is over the parameter server's "
                 f"limit of {MAX_DENSE_FEATURES:,} features and {MAX_DENSE_VALUES:,} values"
             )
-        rows.widen(roster.width)
+        rows.widen(schema.width)
         inputs = torch.from_numpy(rows.features.toarray() if rows.is_sparse else rows.features)
         targets = torch.from_numpy(rows.labels)
         is_regression = self._settings.loss == "squared_error"
@@ -119,10 +119,10 @@ class SampleData:
             eval=_source(origin, test_path, self._test, self._test_rows, width),
         )
 
-    def material(self, roster: Roster, device: torch.device) -> Material:
+    def material(self, schema: SiteSchema, device: torch.device) -> Material:
         model = self._model
         if model is None:
-            model = build_model(self._name, self._shape, roster.classes)
+            model = build_model(self._name, self._shape, schema.classes)
         return Material(
             model, self._loss, self._train, self._train_rows, self._test, self._test_rows
         )

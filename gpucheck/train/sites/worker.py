@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpucheck.model.site_settings import ParamservSettings
 from gpucheck.train.arrays import Indices
 from gpucheck.train.flat import FlatModel
 from gpucheck.train.learner import is_classification
 from gpucheck.train.seeding import seed_everything
+from gpucheck.train.site_settings import ParamservSettings
 from gpucheck.train.sites.schedule import Schedule, arrange
 from gpucheck.train.sites.site_data import Material
 

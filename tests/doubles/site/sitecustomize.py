@@ -148,7 +148,9 @@ def put_torch_on_host():
 trains = os.environ.get("DOUBLE_TORCH") and "gpucheck.runtime.rank" in sys.orig_argv
 # torch needs the real library too, so there the double only stands in front of it.
 ctypes.CDLL("libnccl-in-front.so" if trains else "libnccl.so.2", ctypes.RTLD_GLOBAL)
-if {f"gpucheck.runtime.{name}" for name in ("rank", "trial", "peer_copies")} & set(sys.orig_argv):
+if {f"gpucheck.runtime.{name}" for name in ("rank", "agent.trial", "agent.peer_copies")} & set(
+    sys.orig_argv
+):
     put_cupy_on_host()
 if trains:
     put_torch_on_host()

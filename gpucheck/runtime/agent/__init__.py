@@ -1,0 +1,1 @@
+"""The process that gpucheck starts on each host."""

@@ -1,0 +1,156 @@
+"""An agent's part in a job: it parents mpirun or a daemon, and relays its host's ranks."""
+
+import contextlib
+import errno
+import os
+import select
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from gpucheck.runtime.agent.mpi_env import mpi_env, users_env
+from gpucheck.runtime.protocol import file_transfer, messages
+from gpucheck.runtime.protocol.nccl_log import LogFollower
+from gpucheck.runtime.protocol.processes import is_stopped, spawn
+
+_RELAY_PERIOD_MS = 250
+# The socket holds about 250 events, and a program can take thousands of steps a second.
+_FREQUENT_READS = 20
+_MAX_LINE_BYTES, _MOST_BYTES_AT_ONCE = 1 << 16, 1 << 22
+_events = msgspec.json.Decoder(messages.RankEvent)
+
+
+class LocalJob:
+    def __init__(self, job: messages.Job, send: Callable[[messages.JobEvent], None]) -> None:
+        if job.command:
+            env = users_env(os.environ) | job.command.env
+            job = replace(job, command=replace(job.command, env=env))
+        self._job, self._send = job, send
+        self.is_left_to_slurm = job.command is not None and job.command.is_under_slurm
+        self._links: list[socket.socket] = []
+        self._pids: dict[int, int] = {}
+        self._session_folder = tempfile.mkdtemp(prefix="gpucheck-")
+        shared_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        self._scratch_folder = tempfile.mkdtemp(prefix="gpucheck-", dir=shared_memory)
+        self._socket_name = Path(self._session_folder).name
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self._socket_name}")
+        self._listener.listen(len(job.gpus))
+        threading.Thread(target=self._accept, daemon=True).start()
+        if job.program and job.program.sends_files:
+            outbox = file_transfer.Outbox(self._session_folder)
+            threading.Thread(target=outbox.deliver, args=[send], daemon=True).start()
+
+    def store(self, part: messages.FilePart) -> None:
+        file_transfer.store(part, Path(self._session_folder))
+
+    def run(self, command: list[str]) -> messages.Exited:
+        if (
+            self.is_left_to_slurm
+        ):  # inherited, or mpirun would kill the ranks a second after scancel
+            signal.pthread_sigmask(
+                signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+            )
+        process = spawn(command, self._env(), subprocess.PIPE)
+        relay = threading.Thread(target=self._relay_output, args=[process], daemon=True)
+        relay.start()
+        status = process.wait()
+        relay.join(0.05)  # not for long: orphans may hold the pipe open
+        return messages.Exited(status)
+
+    def tell_ranks(self, number: int) -> None:
+        for link in self._links:
+            with contextlib.suppress(OSError):
+                link.send(b"%d\n" % number)
+
+    def stopped_ranks(self) -> list[int]:
+        return [rank for rank, pid in self._pids.copy().items() if is_stopped(pid)]
+
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+        for folder in (self._session_folder, self._scratch_folder):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _env(self) -> dict[str, str]:
+        return mpi_env(os.environ, self._session_folder, self._job.wheel_library) | {
+            messages.RANK_SOCKET_VARIABLE: self._socket_name,
+            messages.SCRATCH_FOLDER_VARIABLE: self._scratch_folder,
+            messages.SESSION_FOLDER_VARIABLE: self._session_folder,
+        }
+
+    def _relay_output(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout is not None
+        while line := process.stdout.readline(_MAX_LINE_BYTES):
+            self._send(messages.Output(line.decode(errors="replace").rstrip()))
+
+    def _accept(self) -> None:
+        while link := self._next_link():
+            credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            pid, uid, _ = struct.unpack("iII", credentials)
+            if uid == os.getuid():
+                threading.Thread(target=self._relay_rank, args=[link, pid], daemon=True).start()
+            else:
+                link.close()
+
+    def _next_link(self) -> socket.socket | None:
+        try:
+            return self._listener.accept()[0]
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # what shutting it down gives
+                raise
+            return None
+
+    def _relay_rank(self, link: socket.socket, pid: int) -> None:
+        with contextlib.suppress(ConnectionError):  # it may have been killed already
+            link.sendall(msgspec.json.encode(self._job) + b"\n")
+        self._links.append(link)
+        # An event would disturb a timed loop, so only the user's own job wakes this with one.
+        wakers = select.poll()
+        wakers.register(link, select.POLLRDHUP | select.POLLIN * bool(self._job.command))
+        link.setblocking(False)
+        reads = _FREQUENT_READS if self._job.program and self._job.program.steps_often else 1
+        rank, log, unparsed, is_open = None, None, b"", True
+        while is_open:
+            for _ in range(reads if rank is not None else 1):
+                woken = wakers.poll(_RELAY_PERIOD_MS / reads if rank is not None else 5)
+                is_open = not any(reasons & ~select.POLLIN for _, reasons in woken)
+                unparsed += _drain(link)
+            *lines, unparsed = unparsed.split(b"\n")
+            events: list[messages.RankEvent | messages.Output] = list(map(_events.decode, lines))
+            for event in events:
+                if isinstance(event, messages.Joined):
+                    rank = event.rank
+                    self._pids[rank] = pid
+                elif isinstance(event, messages.Logging):
+                    log = LogFollower(event)
+            steps = [event for event in events if isinstance(event, messages.Step)]
+            events = [e for e in events if not isinstance(e, messages.Step) or e is steps[-1]]
+            # The log goes first, so that all of it has arrived when the rank's last word does.
+            for event in [*(log.news() if log else []), *events]:
+                assert rank is not None
+                if isinstance(event, messages.Output):
+                    self._send(event)
+                else:
+                    self._send(messages.FromRank(rank, event))
+        if rank is not None:
+            del self._pids[rank]
+            self._send(messages.FromRank(rank, messages.Gone()))
+
+
+def _drain(link: socket.socket) -> bytes:
+    received = b""
+    try:
+        while len(received) < _MOST_BYTES_AT_ONCE and (part := link.recv(1 << 16)):
+            received += part
+    except (BlockingIOError, ConnectionResetError):
+        pass
+    return received

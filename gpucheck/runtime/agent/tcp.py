@@ -1,0 +1,110 @@
+"""An agent's part in the network tests: answer peers that know the token, and dial others."""
+
+import contextlib
+import hmac
+import random
+import socket
+import threading
+import time
+
+from gpucheck.model.units import KIB, MIB
+from gpucheck.runtime.protocol.messages import DialResult, Peer
+
+_ECHO, _STREAM = b"e", b"s"
+_FULL_SIZE_BYTES = 64 * KIB  # several packets at any Ethernet MTU, and one at InfiniBand's largest
+_SERVE_TIMEOUT_S = 10.0
+
+
+class TcpTester:
+    def __init__(self, token: str, label: str) -> None:
+        self._token, self._label = token.encode(), label.encode()
+        self._listeners: list[socket.socket] = []
+
+    def listen(self, addresses: list[str]) -> dict[str, int]:
+        self._listeners = [socket.create_server((address, 0)) for address in addresses]
+        for listener in self._listeners:
+            threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        return dict(listener.getsockname() for listener in self._listeners)
+
+    def stop_listening(self) -> None:
+        while self._listeners:
+            listener = self._listeners.pop()
+            listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
+
+    def dial(self, peer: Peer, timeout_s: float) -> DialResult:
+        try:
+            link = self._open(peer, _ECHO, timeout_s)
+        except ConnectionRefusedError:
+            return DialResult("refused", "connection refused")
+        except OSError as error:
+            return DialResult("unreachable", error.strerror or str(error))
+        with link:
+            source_address = link.getsockname()[0]
+            try:
+                link.sendall(bytes(_FULL_SIZE_BYTES))
+                _receive(link, _FULL_SIZE_BYTES)
+            except OSError:
+                return DialResult("stalled", "connected, but 64 KiB did not arrive", source_address)
+        return DialResult("ok", source_address=source_address)
+
+    def speed_gbit_s(self, peer: Peer, duration_s: float) -> float:
+        """Timed at the receiver, so that a send buffer cannot pass for a fast link."""
+        received_bytes, buffer = 0, bytearray(MIB)
+        with contextlib.suppress(OSError), self._open(peer, _STREAM, _SERVE_TIMEOUT_S / 4) as link:
+            start = time.monotonic()
+            while time.monotonic() - start < duration_s:
+                received_bytes += link.recv_into(buffer)
+            return received_bytes * 8 / (time.monotonic() - start) / 1e9
+        return 0.0
+
+    def _open(self, peer: Peer, mode: bytes, timeout_s: float) -> socket.socket:
+        # Not bound to a source address: like NCCL, it goes where the routes send it.
+        with contextlib.ExitStack() as on_failure:
+            link = on_failure.enter_context(socket.socket())
+            link.settimeout(timeout_s)
+            link.connect((peer.address, peer.port))
+            link.sendall(self._token + mode)
+            expected = peer.label.encode() + b"\n"
+            if _receive(link, len(expected)) != expected:
+                raise ConnectionError("another host answered at this address")
+            on_failure.pop_all()
+        return link
+
+    def _accept(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                link, _ = listener.accept()
+                threading.Thread(target=self._serve, args=[link], daemon=True).start()
+
+    def _serve(self, link: socket.socket) -> None:
+        with link, contextlib.suppress(OSError):
+            link.settimeout(_SERVE_TIMEOUT_S)
+            opening = _receive(link, len(self._token) + 1)
+            if not hmac.compare_digest(opening[:-1], self._token):
+                return
+            link.sendall(self._label + b"\n")
+            if opening.endswith(_ECHO):
+                link.sendall(_receive(link, _FULL_SIZE_BYTES))
+                return
+            block = bytes(MIB)
+            while True:  # until the peer hangs up
+                link.sendall(block)
+
+
+def _receive(link: socket.socket, size_bytes: int) -> bytes:
+    received = b""
+    while len(received) < size_bytes:
+        if not (part := link.recv(size_bytes - len(received))):
+            raise ConnectionError("closed by the other end")
+        received += part
+    return received
+
+
+def free_port() -> int:
+    """From below the range that the kernel hands out, so that mpirun does not take it meanwhile."""
+    for port in random.sample(range(20000, 29000), 100):
+        with socket.socket() as trial, contextlib.suppress(OSError):
+            trial.bind(("", port))
+            return port
+    raise OSError("no port from 20000 to 29000 is free")

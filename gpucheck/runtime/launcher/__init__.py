@@ -1,0 +1,1 @@
+"""The user's process, which reaches the agents, starts jobs and watches them."""

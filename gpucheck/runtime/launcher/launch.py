@@ -1,0 +1,207 @@
+"""Jobs under real mpirun. mpirun's exit status is not trusted: every rank must report."""
+
+import contextlib
+import itertools
+import re
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpucheck.model.facts import ContactFailure
+from gpucheck.model.job import JobFault
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Plan
+from gpucheck.planner.mpirun import (
+    DAEMON_REQUEST,
+    daemon_command,
+    launch_command,
+    ranks_by_kernel,
+)
+from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.runtime.launcher.job_log import JobLog
+from gpucheck.runtime.launcher.watchdog import Watchdog
+from gpucheck.runtime.protocol import messages
+from gpucheck.runtime.protocol.file_transfer import parts_of
+
+OnEvent = Callable[[messages.Heard], None]
+
+_TICK_S = 0.25
+_OUTPUT_LINES = 6
+_AFTERMATH = re.compile(r"\] \*\*\* |PMIX ERROR|help message|help_aggregate|Delaying for")
+_SUSPICIOUS_SILENCE_S = 3 * messages.HEARTBEAT_S
+_END_TIMEOUT_S = 30.0
+_job_ids = itertools.count()
+
+
+def run_together(cluster: Cluster, launches: list["Launch"], stage: str) -> None:
+    """Returns once each has finished or failed. Their processes last until `end_jobs`."""
+    cluster.begin(stage)
+    crowding = ranks_by_kernel([launch.plan for launch in launches], cluster.by_name)
+    jobs: defaultdict[str, dict[int, messages.Job]] = defaultdict(dict)
+    for launch in launches:
+        for name, job in launch.jobs(crowding).items():
+            jobs[name][launch.id] = job
+    requests = {name: messages.ExpectRanks(own) for name, own in jobs.items()}
+    ready = cluster.ask(requests, messages.Done, launches[0].options.timeout_s)
+    running = {one.id: one for one in launches if all(h.name in ready for h in one.plan.hosts)}
+    running = {job_id: one for job_id, one in running.items() if one.start(crowding)}
+
+    next_check = 0.0
+    while running:
+        name, message = cluster.receive(_TICK_S) or ("", None)
+        if isinstance(message, ContactFailure):
+            for job_id in jobs.get(name, []):
+                running.pop(job_id, None)
+        elif isinstance(message, messages.FromJob) and message.job_id in running:
+            running[message.job_id].hear(name, message.event)
+            if running[message.job_id].finished:
+                del running[message.job_id]
+        # Judged only once the backlog is read, in case it was this process that stalled.
+        # A job that never stops printing would always have one.
+        is_due = cluster.is_caught_up() or any(one.is_ending for one in running.values())
+        if is_due and (now := time.monotonic()) >= next_check:
+            next_check = now + _TICK_S
+            running = {job_id: one for job_id, one in running.items() if not one.has_failed(now)}
+    for launch in launches:
+        if not launch.finished:
+            launch.keep_and_explain_output()
+
+
+def end_jobs(cluster: Cluster, launches: list["Launch"]) -> None:
+    names = (host.name for launch in launches for host in launch.plan.hosts)
+    cluster.ask(dict.fromkeys(names, messages.EndJobs()), messages.Done, _END_TIMEOUT_S)
+
+
+class Launch:
+    def __init__(
+        self,
+        cluster: Cluster,
+        plan: Plan,
+        work: messages.Program | messages.CommandOrder,
+        options: Options,
+        on_event: OnEvent,
+    ) -> None:
+        self.id, self.plan, self.options = next(_job_ids), plan, options
+        self.fault: JobFault | None = None  # stays None if a host was lost: see its `failure`
+        self.files: list[Path] = []  # for the first host, before anything starts
+        self._cluster, self._work, self._on_event = cluster, work, on_event
+        self._awaiting_daemon = {host.address: host for host in plan.hosts[1:]}
+        self._output: deque[str] = deque(maxlen=_OUTPUT_LINES)
+        self._log = JobLog()
+        self._ranks_started = self._in_box = False
+        self._watchdog = self._new_watchdog()
+
+    @property
+    def finished(self) -> bool:
+        """Whether every rank did."""
+        return self._watchdog.finished
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether it is known to have failed, whatever is still unread."""
+        return False
+
+    def jobs(self, crowding: Counter[str]) -> dict[str, messages.Job]:
+        plan, work = self.plan, self._work
+        gpus: dict[str, dict[int, str | None]] = {host.name: {} for host in plan.hosts}
+        for rank, (host, gpu) in enumerate(plan.placements()):
+            gpus[host.name][rank] = gpu
+        jobs = {}
+        for name, own in gpus.items():
+            facts = self._cluster.by_name[name].known
+            embedded = None if self.options.open_mpi.site_mpirun else facts.software.mpi
+            jobs[name] = messages.Job(
+                plan.backend,
+                plan.ranks,
+                own,
+                crowding[facts.boot_id] if plan.backend == "mpi" else 1,
+                work if isinstance(work, messages.Program) else None,
+                embedded.library if embedded else None,
+                work if isinstance(work, messages.CommandOrder) else None,
+            )
+        return jobs
+
+    def command(self, crowding: Counter[str] | None = None) -> list[str]:
+        is_users = isinstance(self._work, messages.CommandOrder)
+        hosts = self._cluster.by_name
+        return launch_command(self.plan, hosts, self.options, crowding, is_users_job=is_users)
+
+    def start(self, crowding: Counter[str]) -> bool:
+        """False if one of its hosts was lost."""
+        first = self.plan.hosts[0].name
+        for path in self.files:
+            with path.open("rb") as file:
+                for part in parts_of(path.name, file):
+                    request = {first: messages.PutFile(self.id, part)}
+                    if not self._cluster.ask(request, messages.Done, self.options.timeout_s):
+                        return False
+        self._cluster.send(first, messages.Spawn(self.id, self.command(crowding)))
+        self._watchdog = self._new_watchdog()
+        return not any(self._cluster.by_name[host.name].failure for host in self.plan.hosts)
+
+    def hear(self, host: str, event: messages.JobEvent) -> None:
+        self._watchdog.observe(host, event, time.monotonic())
+        if isinstance(event, messages.FromRank):
+            self._ranks_started = True
+            if isinstance(event.event, messages.Failed):
+                self._log.add_from(host, event.rank, event.event.error)
+            self._on_event(event.event)
+        elif isinstance(event, messages.FilePart):
+            self._on_event(event)
+        elif isinstance(event, messages.Output) and not self._start_daemon(event.line):
+            self._log.add(event.line)
+            if not event.is_unasked:
+                self._keep(event.line.strip("\0 "))
+                self._on_event(event)
+
+    def has_failed(self, now: float) -> bool:
+        cluster, watchdog = self._cluster, self._watchdog
+        cluster.stage, cluster.owed = watchdog.stage(), watchdog.owed_hosts()
+        if not (fault := watchdog.verdict(now)):
+            return False
+        silences = {host.name: cluster.silence_s(host.name) for host in self.plan.hosts}
+        silent = {name: s for name, s in silences.items() if s > _SUSPICIOUS_SILENCE_S}
+        for name, silent_s in silent.items():
+            cluster.give_up_on(name, round(silent_s))
+        if not silent:
+            self.fault = replace(fault, output=list(self._output))
+        return True
+
+    def keep_and_explain_output(self) -> None:
+        from gpucheck.explain.verdict import root_cause_in
+
+        fault, file = self.fault, self._cluster.log_file
+        seen = f"{fault.kind} during {fault.stage}: {fault.detail}" if fault else "a host was lost"
+        if fault and len(fault.hosts) == 1:
+            self._log.add_from(fault.hosts[0], fault.rank, f"JobError: {seen}")
+        else:
+            self._log.add(f"JobError: {seen}")
+        text, name, first_line = self._log.text(), "output", 1
+        with contextlib.suppress(OSError):  # a read-only home must not hide the job's own failure
+            first_line, name = file.append(text), str(file.path)
+        if fault:
+            self.fault = replace(fault, explained=root_cause_in(text, name, first_line))
+
+    def _new_watchdog(self) -> Watchdog:
+        options = self.options
+        return Watchdog(self.plan, options.timeout_s, options.call_timeout_s, time.monotonic())
+
+    def _keep(self, line: str) -> None:
+        """Once ranks run, Open MPI's boxed essays are about a death that is already reported."""
+        if line.startswith("-" * 20):
+            self._in_box = not self._in_box
+        elif line and not (self._ranks_started and (self._in_box or _AFTERMATH.search(line))):
+            self._output.append(line)
+
+    def _start_daemon(self, line: str) -> bool:
+        word, _, request = line.partition(" ")
+        address, _, command = request.partition(" ")
+        # Once per host: ranks start only after every daemon has, so no rank's output gets here.
+        if word != DAEMON_REQUEST or not (host := self._awaiting_daemon.pop(address, None)):
+            return False
+        daemon = daemon_command(command, self.plan.hosts[0], host)
+        self._cluster.send(host.name, messages.Spawn(self.id, daemon))
+        return True

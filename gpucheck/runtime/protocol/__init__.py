@@ -1,0 +1,1 @@
+"""What the launcher, the agents and the ranks say to each other."""

@@ -1,0 +1,1 @@
+"""The process that mpirun starts for each device."""

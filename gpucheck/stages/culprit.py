@@ -1,0 +1,135 @@
+"""From a collective that failed, hung or may be slow, to the host, the GPU and the transport."""
+
+from collections.abc import Iterator
+
+from gpucheck.checks import culprit as findings
+from gpucheck.checks.network_speeds import slow_links
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.proof import Proof
+from gpucheck.planner.parts import Member
+from gpucheck.planner.search import Verdict, find_culprits
+from gpucheck.stages.retests import Retests
+
+_WITH_PARTNERS = "it failed twice, beside partners that pass without it"
+_CLEAR_GAIN = 1.3
+_ALONE = "it failed twice on its own"
+
+
+class CulpritSearch:
+    def __init__(
+        self, retests: Retests, whole: Proof, hosts: dict[str, Host], slow_ratio: float
+    ) -> None:
+        self._retests, self._whole, self._hosts = retests, whole, hosts
+        # After a failure, speeds are compared once what is left has passed.
+        self._slow_ratio = slow_ratio if whole.passed else 0.0
+        self._members, self._gpus = retests.parts.hosts(), retests.parts.gpus
+
+    def run(self) -> Iterator[Finding]:
+        members, passed = self._members, self._whole.passed
+        verdict: Verdict[Member] = Verdict(cleared=[])
+        if len(members) > 2:
+            (verdict,) = self._retests.search(find_culprits(members, slow_ratio=self._slow_ratio))
+        how = _WITH_PARTNERS
+        if not verdict.cleared and not passed:  # there is no good pair to compare with
+            verdict.failing, how = self._failing_alone(), _ALONE
+            verdict.cleared = [host for host in members if host not in verdict.failing]
+
+        good = [gpu for host in verdict.cleared for gpu in self._gpus(host.host)]
+        yield from self._blame_failing(verdict.failing, good, how)
+        yield from self._blame_slow(verdict, good)
+        slow_pairs = {(a.host, b.host): own for (a, b), own in verdict.slow_pairs.items()}
+        yield from slow_links("all-reduce", slow_pairs, "GB/s")
+        for pair in verdict.broken_pairs:
+            yield self._with_cure(self._blame_link(*pair), self._retests.failures[pair[0]])
+        if not (passed or verdict.failing or verdict.broken_pairs):
+            yield from self._when_no_host_stands_out()
+
+    def _failing_alone(self) -> list[Member]:
+        failing = self._members
+        for _ in range(1 if len(failing) == 1 else 2):  # a lone host has already failed once
+            proofs = self._retests.test([[host] for host in failing])
+            failing = [host for host, one in zip(failing, proofs, strict=True) if not one.passed]
+        return failing
+
+    def _blame_failing(
+        self, hosts: list[Member], good: list[Member], how: str
+    ) -> Iterator[Finding]:
+        proofs = [self._retests.failures[host] for host in hosts]
+        cures = dict(zip(hosts, self._retests.cures(proofs), strict=True))
+        # Where a switch cures it, the fault is in a transport and not in one GPU.
+        verdicts = self._narrow([host for host in hosts if not cures[host].switch], good, 0.0)
+        failing_gpus = {gpu for verdict in verdicts for gpu in verdict.failing}
+        for host in hosts:
+            gpus = self._gpus(host.host)
+            if 0 < len(own := [gpu for gpu in gpus if gpu in failing_gpus]) < len(gpus):
+                blamed = [self._blame(gpu, gpu.gpu, _WITH_PARTNERS) for gpu in own]
+            else:
+                is_its_gpu = len(gpus) == 1 and self._failure(host).id == Cause.WRONG_VALUES
+                blamed = [self._blame(host, gpus[0].gpu if is_its_gpu else None, how)]
+            yield from map(cures[host].explain, blamed)
+
+    def _blame_slow(self, verdict: Verdict[Member], good: list[Member]) -> Iterator[Finding]:
+        # A lone host has no peer, so only its GPUs can be compared.
+        is_lone = len(self._members) == 1 and self._whole.passed
+        stragglers = verdict.slow if self._is_faster_without(list(verdict.slow)) else {}
+        hosts = self._members if is_lone else list(stragglers)
+        verdicts = self._narrow(hosts, good, self._slow_ratio)
+        slow = {gpu: slowness for one in verdicts for gpu, slowness in one.slow.items()}
+        for host, slowness in stragglers.items():
+            gpus = self._gpus(host.host)
+            if sum(gpu in slow for gpu in gpus) in (0, len(gpus)):
+                slow = {one: own for one, own in slow.items() if one not in gpus} | {host: slowness}
+        interfaces = {host.name: host.interface for host in self._whole.plan.hosts}
+        for (name, uuid), slowness in slow.items():
+            yield findings.blame_slow(self._hosts[name], uuid, slowness, interfaces[name])
+
+    def _is_faster_without(self, suspects: list[Member]) -> bool:
+        """If not, what slows them lies elsewhere, as in a link between switches."""
+        if not suspects:
+            return False
+        (rest,) = self._retests.test([[host for host in self._members if host not in suspects]])
+        return rest.busbw_gb_s > _CLEAR_GAIN * self._whole.busbw_gb_s
+
+    def _narrow(
+        self, hosts: list[Member], good: list[Member], slow_ratio: float
+    ) -> list[Verdict[Member]]:
+        """Each GPU beside a good one on another host; if all of a host's pass, with each other."""
+        suspects = [gpus for host in hosts if len(gpus := self._gpus(host.host)) > 1]
+        across = []
+        if good and suspects:
+            units = [gpu for gpus in suspects for gpu in gpus]
+            across = self._retests.search(find_culprits(units, slow_ratio=slow_ratio, trusted=good))
+            cleared = set(across[0].cleared)
+            suspects = [gpus for gpus in suspects if cleared.issuperset(gpus)]
+        within = (find_culprits(gpus, slow_ratio=slow_ratio) for gpus in suspects if len(gpus) > 2)
+        return across + self._retests.search(*within)
+
+    def _when_no_host_stands_out(self) -> list[Finding]:
+        members, retests = self._members, self._retests
+        gpus = [gpu for host in members for gpu in self._gpus(host.host)]
+        if len(members) == 2 and len(gpus) > 2:  # too few hosts to tell apart, but enough GPUs
+            (verdict,) = retests.search(find_culprits(gpus))
+            if verdict.failing:
+                return [self._blame(gpu, gpu.gpu, _WITH_PARTNERS) for gpu in verdict.failing]
+        # A link is blamed, and a switch credited, only for a failure that comes back.
+        recurs = (len(members) == 2 or self._whole.hung) and not retests.test([members])[0].passed
+        failure = findings.describe_failure(self._whole, self._hosts)
+        if recurs and len(members) == 2:
+            failure = self._blame_link(*members)
+        else:
+            failure = findings.blame_nobody(failure, retests.rounds)
+        return [self._with_cure(failure, self._whole) if recurs else failure]
+
+    def _with_cure(self, finding: Finding, proof: Proof) -> Finding:
+        return self._retests.cures([proof])[0].explain(finding)
+
+    def _blame(self, member: Member, uuid: str | None, how: str) -> Finding:
+        return findings.blame(self._failure(member), self._hosts[member.host], uuid, how)
+
+    def _blame_link(self, *pair: Member) -> Finding:
+        return findings.blame_link(self._failure(pair[0]), [member.host for member in pair])
+
+    def _failure(self, member: Member) -> Finding:
+        return findings.describe_failure(self._retests.failures[member], self._hosts)

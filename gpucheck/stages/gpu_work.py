@@ -1,0 +1,83 @@
+"""Requests to the agents for work on their own GPUs. What comes back is kept on each Host."""
+
+from collections.abc import Iterator
+
+from gpucheck.checks.exercise import check_peer_copies
+from gpucheck.checks.job import check_trial
+from gpucheck.model import nvml
+from gpucheck.model.causes import Cause
+from gpucheck.model.findings import Finding
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Plan
+from gpucheck.model.trial import Exercise
+from gpucheck.planner.plan import gpu_env
+from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.runtime.protocol import messages
+
+# A backstop: each step has its own deadline on the host, and a silent host is noticed sooner.
+_STEPS_WAITED_FOR = 10
+_SHARED_GPU_BYTES = 1 << 28
+
+
+def run_trials(
+    cluster: Cluster,
+    plan: Plan,
+    wanted: set[tuple[str, str]],
+    exercise: Exercise | None,
+    options: Options,
+) -> Iterator[Finding]:
+    """`wanted` has a host's name and a UUID for each trial."""
+    # Another's process must not run out of memory because of the pattern test.
+    gentle = exercise and Exercise(_SHARED_GPU_BYTES, exercise.load_s)
+    requests = {}
+    for planned in plan.hosts:
+        facts = cluster.by_name[planned.name].known
+        orders = [
+            (
+                messages.TrialOrder(gpu.uuid, gpu.index, gentle if gpu.process_ids else exercise),
+                planned.env | gpu_env(facts, [gpu]),
+            )
+            for gpu in facts.gpus
+            if gpu.uuid and (planned.name, gpu.uuid) in wanted
+        ]
+        if orders:
+            requests[planned.name] = messages.TryGpus(orders, options.timeout_s)
+    timeout_s = _STEPS_WAITED_FOR * options.timeout_s + (exercise.load_s if exercise else 0)
+    replies = cluster.ask(requests, messages.Tried, timeout_s)
+    for name in filter(replies.__contains__, requests):
+        for trial in replies[name].trials:
+            cluster.by_name[name].trials.append(trial)
+            yield from check_trial(cluster.by_name[name], trial)
+
+
+def copy_between_gpus(cluster: Cluster, plan: Plan, options: Options) -> Iterator[Finding]:
+    requests = {
+        host.name: messages.CopyBetweenGpus(host.gpus, host.env, options.timeout_s)
+        for host in plan.hosts
+        if len(host.gpus) > 1
+        and (system := cluster.by_name[host.name].known.system)
+        and system.nccl_settings.get("NCCL_P2P_DISABLE") != "1"
+    }
+    if requests:
+        cluster.begin("copying between GPUs")
+    replies = cluster.ask(requests, messages.Copied, _STEPS_WAITED_FOR * options.timeout_s)
+    for name in filter(replies.__contains__, requests):
+        cluster.by_name[name].peer_copies = replies[name].copies
+        yield from check_peer_copies(cluster.by_name[name])
+
+
+def read_again(cluster: Cluster, options: Options) -> Iterator[Finding]:
+    requests = {}
+    for host in cluster.hosts:
+        if host.facts and not host.failure:
+            indices = [gpu.index for gpu in host.facts.gpus if not nvml.is_unopenable(gpu)]
+            if indices or host.facts.rdma_ports:
+                requests[host.name] = messages.ReadAgain(indices, options.call_timeout_s)
+    if requests:
+        cluster.begin("reading the counters again")
+    timeout_s = _STEPS_WAITED_FOR * options.call_timeout_s
+    for name, reply in cluster.ask(requests, messages.ReadAgainReply, timeout_s).items():
+        cluster.by_name[name].reread = reply.reread
+        if reply.reread is None:
+            summary = "its error counters could not be read a second time"
+            yield Finding(Cause.GPU_UNREADABLE, "unknown", [name], summary, [reply.error])

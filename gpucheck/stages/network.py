@@ -1,0 +1,77 @@
+"""From the hosts that are fit to the interfaces they will use."""
+
+from typing import NamedTuple
+
+from gpucheck.checks.networks import check_networks, dead_network, failing_hosts
+from gpucheck.checks.user_choice import check_selection, check_tested_choice
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding, overall_status
+from gpucheck.model.network import Endpoint, InterfaceChoice, Network
+from gpucheck.model.plan import Plan
+from gpucheck.planner.candidates import candidate_networks, endpoint, primary, shared_addresses
+from gpucheck.planner.network import choose_network
+from gpucheck.planner.paths import working_hosts
+from gpucheck.planner.user_choice import chosen_networks, chosen_nics
+from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.stages.survey import Survey
+
+_LOOPBACK = Endpoint("lo", "127.0.0.1")
+
+
+class NetworkVerdict(NamedTuple):
+    endpoints: dict[str, list[Endpoint]]  # empty: no job can run
+    networks: list[Network]
+    findings: list[Finding]
+
+
+def settle_network(
+    cluster: Cluster, hosts: list[Host], choice: InterfaceChoice | None
+) -> NetworkVerdict:
+    shared = shared_addresses(cluster.hosts)
+    if choice:
+        return _test_choice(cluster, hosts, choice, shared)
+    networks = []
+    if len(hosts) > 1:
+        networks = candidate_networks(hosts, shared)
+        Survey(cluster, networks).run(compare_speeds=True)
+        hosts = [host for host in hosts if not host.failure]
+    if len(hosts) <= 1:
+        return NetworkVerdict({host.name: [_LOOPBACK] for host in hosts}, [], [])
+
+    chosen = choose_network(networks, hosts)
+    endpoints = {name: [chosen.endpoints[name]] for name in working_hosts(chosen)} if chosen else {}
+    return NetworkVerdict(endpoints, networks, list(check_networks(networks, chosen, hosts)))
+
+
+def retest_planned_network(cluster: Cluster, plan: Plan) -> list[Finding]:
+    """After a job fails: has a host dropped off the network that it passed on before?"""
+    if len(plan.hosts) == 1:
+        return []
+    endpoints = {host.name: Endpoint(host.interface, host.address) for host in plan.hosts}
+    network = Network("the planned network", endpoints)
+    Survey(cluster, [network]).run(compare_speeds=False)
+    if working_hosts(network):
+        return list(failing_hosts(network, cluster.hosts, "fail", leave_out=False))
+    return [dead_network(network, cluster.hosts)] if network.tests else []
+
+
+def _test_choice(
+    cluster: Cluster, hosts: list[Host], choice: InterfaceChoice, shared: set[str]
+) -> NetworkVerdict:
+    if findings := list(check_selection(choice, hosts, shared)):
+        return NetworkVerdict({}, [], findings)
+    nics = {host.name: chosen_nics(choice, host) for host in hosts}
+    networks = []
+    if len(hosts) > 1:
+        networks = chosen_networks(nics)
+        Survey(cluster, networks).run(compare_speeds=False)
+        hosts = [host for host in hosts if not host.failure]
+    if len(hosts) > 1:
+        findings = list(check_tested_choice(choice, networks, hosts))
+    if overall_status(findings) == "fail":
+        return NetworkVerdict({}, networks, findings)
+    # MPI and Gloo take the first, so it must be on the same network everywhere.
+    endpoints = {
+        host.name: list(map(endpoint, sorted(nics[host.name], key=primary))) for host in hosts
+    }
+    return NetworkVerdict(endpoints, networks, findings)

@@ -1,0 +1,88 @@
+"""The smaller runs that a search for the culprit is made of. Each call is one round."""
+
+from collections.abc import Sequence
+
+from gpucheck.checks.culprit import SWITCHES, Cure, Switch
+from gpucheck.model.facts import Host
+from gpucheck.model.levels import QUICK, Level
+from gpucheck.model.plan import Plan
+from gpucheck.model.proof import Proof
+from gpucheck.model.report import PairResult, Report
+from gpucheck.planner.parts import Member, Parts, with_env
+from gpucheck.planner.search import Outcome, Search, Verdict, run_searches
+from gpucheck.stages.collective_test import CollectiveTest
+
+
+class HostLostError(Exception):
+    """Its partners' failures would say nothing about them, so the search cannot go on."""
+
+
+class Retests:
+    def __init__(
+        self,
+        collective_test: CollectiveTest,
+        whole: Proof,
+        level: Level,
+        hosts: dict[str, Host],
+        report: Report,
+    ) -> None:
+        self.parts = Parts(whole.plan)
+        self.failures: dict[Member, Proof] = {}  # the latest that each took part in
+        self._collective_test, self._hosts, self._report = collective_test, hosts, report
+        # A failure may need a size that only this level reaches.
+        self._level = QUICK if whole.passed else level
+
+    @property
+    def rounds(self) -> int:
+        return self._report.search_rounds
+
+    def search(self, *searches: Search[Member, Verdict[Member]]) -> list[Verdict[Member]]:
+        def test(pairs: list[tuple[Member, Member]]) -> list[Outcome]:
+            return [Outcome(proof.passed, proof.busbw_gb_s) for proof in self.test(pairs)]
+
+        return run_searches(searches, test)
+
+    def test(self, groups: Sequence[Sequence[Member]]) -> list[Proof]:
+        kind = "GPUs" if groups and groups[0][0].gpu else "hosts"
+        proofs = self._prove([self.parts.plan(group) for group in groups], f"testing {kind} apart")
+        for group, proof in zip(groups, proofs, strict=True):
+            if not proof.passed:
+                self.failures |= dict.fromkeys(group, proof)
+            if len(group) == 2 and kind == "hosts":
+                speed = proof.busbw_gb_s if proof.passed else None
+                self._report.pairs.append(PairResult((group[0].host, group[1].host), speed))
+        return proofs
+
+    def cures(self, failed: list[Proof]) -> list[Cure]:
+        """Run each that hung again with one transport after another off, until it passes."""
+        cures = [Cure() for _ in failed]
+        for switch in SWITCHES:
+            retried, taken = [], set[str]()
+            for cure, proof in zip(cures, failed, strict=True):
+                names = {host.name for host in proof.plan.hosts}
+                if not cure.switch and self._may_cure(switch, proof) and taken.isdisjoint(names):
+                    retried.append((cure, with_env(proof.plan, switch.env)))
+                    taken |= names
+            proofs = self._prove([plan for _, plan in retried], f"trying {', '.join(switch.env)}")
+            for (cure, _), proof in zip(retried, proofs, strict=True):
+                cure.tried.append(switch)
+                cure.switch = switch if proof.passed else None
+        return cures
+
+    def _may_cure(self, switch: Switch, proof: Proof) -> bool:
+        plan = proof.plan
+        if not proof.hung or plan.backend != "nccl":
+            return False
+        if not switch.is_between_hosts:
+            return any(host.ranks > 1 for host in plan.hosts)
+        ports = (port for host in plan.hosts for port in self._hosts[host.name].known.rdma_ports)
+        return len(plan.hosts) > 1 and any(port.active for port in ports)
+
+    def _prove(self, plans: list[Plan], stage: str) -> list[Proof]:
+        if not plans:
+            return []
+        self._report.search_rounds += 1
+        proofs = self._collective_test.prove(plans, self._level, f"{stage}, round {self.rounds}")
+        if any(proof.lost_a_host for proof in proofs):
+            raise HostLostError
+        return proofs

@@ -1,0 +1,121 @@
+"""Real TCP between the hosts, on each candidate network."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpucheck.model.network import HopSpeed, Network, PathTest
+from gpucheck.planner import paths
+from gpucheck.planner.network import contenders, listed_on
+from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.runtime.protocol import messages
+
+_CONFIRM_TIMEOUT_S = 3.5  # outlasts two lost SYNs
+_REPLY_TIMEOUT_S = 30.0
+_SPEED_TRIALS = 3
+_SPEED_TRIAL_S = 0.05
+_MAX_SPEED_BATCHES = 8
+_HOPS_PER_BATCH = 4
+
+
+class Survey:
+    """Fills in each network's tests and, where there is a choice to make, its speeds."""
+
+    def __init__(self, cluster: Cluster, networks: list[Network]) -> None:
+        self._cluster, self._networks = cluster, networks
+        self._ports: dict[str, int] = {}
+
+    def run(self, *, compare_speeds: bool) -> None:
+        networks = self._networks
+        with self.listening("testing the network") as names:
+            first = [(n, paths.first_pairs(list(n.endpoints))) for n in networks]
+            self._dial(first, self._cluster.first_dial_s)
+            again = [(n, paths.confirming_pairs(n)) for n in self._doubted()]
+            self._dial(again, _CONFIRM_TIMEOUT_S)
+            if compare_speeds and len(rivals := contenders(networks, len(names))) > 1:
+                # Interleaved, so that a burst of other traffic does not fall on one network alone.
+                for _ in range(_SPEED_TRIALS):
+                    for network in rivals:
+                        self._time_ring(network)
+
+    @contextmanager
+    def listening(self, stage: str) -> Iterator[list[str]]:
+        self._cluster.begin(stage)
+        names = self._listen()
+        yield names
+        stop = dict.fromkeys(names, messages.StopListening())
+        self._cluster.ask(stop, messages.Done, _REPLY_TIMEOUT_S)
+        self._forget_lost_hosts()
+
+    def time_hops(self, network: Network, hops: list[paths.Pair]) -> list[HopSpeed]:
+        """All at once, so each host may be the target of only one. A lost host's are missing."""
+        sources = {target: source for source, target in hops if source in network.endpoints}
+        requests = {
+            target: messages.MeasureSpeed(self._peer(network, source), _SPEED_TRIAL_S)
+            for target, source in sources.items()
+        }
+        replies = self._cluster.ask(requests, messages.Speed, _REPLY_TIMEOUT_S)
+        return [HopSpeed(sources[n], n, round(speed.gbit_s, 4)) for n, speed in replies.items()]
+
+    def _listen(self) -> list[str]:
+        addresses = defaultdict(set)
+        for network in self._networks:
+            for name, endpoint in network.endpoints.items():
+                addresses[name].add(endpoint.address)
+        requests = {name: messages.Listen(sorted(own)) for name, own in addresses.items()}
+        for reply in self._cluster.ask(requests, messages.Listening, _REPLY_TIMEOUT_S).values():
+            self._ports |= reply.ports
+        self._forget_lost_hosts()
+        return list(addresses)
+
+    def _doubted(self) -> list[Network]:
+        """A network that is dead for everyone is not tried again, unless it is needed."""
+        any_works = any(map(paths.working_hosts, self._networks))
+        return [
+            network
+            for network in self._networks
+            if not any_works
+            or listed_on(network, self._cluster.hosts)
+            or any(test.outcome == "ok" for test in network.tests)
+        ]
+
+    def _dial(self, work: list[tuple[Network, list[paths.Pair]]], timeout_s: float) -> None:
+        targets = defaultdict(list)
+        for network, pairs in work:
+            retried = set(pairs)
+            network.tests = [t for t in network.tests if (t.source, t.target) not in retried]
+            for source, target in pairs:
+                targets[source].append((network, target))
+        requests = {
+            source: messages.Dial([self._peer(*target) for target in own], timeout_s)
+            for source, own in targets.items()
+        }
+        replies = self._cluster.ask(requests, messages.Dialled, _REPLY_TIMEOUT_S)
+        for source in filter(replies.__contains__, targets):
+            for (network, target), got in zip(
+                targets[source], replies[source].results, strict=True
+            ):
+                network.tests.append(
+                    PathTest(source, target, got.outcome, got.detail, got.source_address)
+                )
+        self._forget_lost_hosts()
+
+    def _time_ring(self, network: Network) -> None:
+        """Around a ring, in a bounded number of batches so that hops rarely share a link."""
+        ring = paths.working_hosts(network)
+        batches = min(_MAX_SPEED_BATCHES, -(-len(ring) // _HOPS_PER_BATCH))
+        for first in range(batches):
+            hops = [(ring[i - 1], ring[i]) for i in range(first, len(ring), batches)]
+            for hop in self.time_hops(network, hops):
+                network.speeds_gbit_s.setdefault(hop.target, []).append(hop.gbit_s)
+
+    def _peer(self, network: Network, name: str) -> messages.Peer:
+        address = network.endpoints[name].address
+        return messages.Peer(self._cluster.label(name), address, self._ports[address])
+
+    def _forget_lost_hosts(self) -> None:
+        """They get their own finding; their failed tests say nothing about anyone else."""
+        lost = {host.name for host in self._cluster.hosts if host.failure}
+        for network in self._networks:
+            network.endpoints = {n: end for n, end in network.endpoints.items() if n not in lost}
+            network.tests = [t for t in network.tests if lost.isdisjoint((t.source, t.target))]

@@ -1,0 +1,159 @@
+"""One launch of a training job, and what its ranks report."""
+
+import bisect
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from gpucheck.model.errors import InputError
+from gpucheck.model.findings import Finding, overall_status
+from gpucheck.model.job import JobFault
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Plan
+from gpucheck.model.report import Report, exit_code_for
+from gpucheck.model.training import DeviceCheck, Site
+from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.runtime.launcher.launch import Launch, run_together
+from gpucheck.runtime.protocol import file_transfer, messages
+from gpucheck.stages.progress import TrainProgress
+from gpucheck.train import checks, protocol
+from gpucheck.train.checkpoint import read_progress
+from gpucheck.train.file_names import BOOSTER_FILE, CHECKPOINT_FILE, MODEL_FILE
+from gpucheck.train.launcher.job import TrainJob
+from gpucheck.train.launcher.run_folder import RunFolder
+from gpucheck.train.launcher.site_checks import of_sites
+from gpucheck.train.launcher.worker_plan import device_numbers
+
+_ENTRY_POINT = "gpucheck.train.entry_point:run"
+_events = msgspec.json.Decoder(protocol.TrainEvent)
+
+
+class TrainLaunch:
+    def __init__(
+        self,
+        cluster: Cluster,
+        plan: Plan,
+        job: TrainJob,
+        sites: list[str],
+        options: Options,
+        folder: RunFolder,
+        report: Report,
+        progress: TrainProgress,
+        leave_out: Callable[[Finding], None],
+    ) -> None:
+        assert report.training is not None
+        self.plan, self.sites, self.has_started = plan, sites, False
+        self.stopped: Finding | None = None
+        self.crashes: dict[int | None, protocol.Crashed] = {}
+        self._cluster, self._folder, self._progress = cluster, folder, progress
+        self._report, self._training, self._leave_out = report, report.training, leave_out
+        self._placements = plan.placements()
+        self._first_errors: dict[int, protocol.WorkFailed] = {}  # by rank
+        self._error_counts: Counter[int] = Counter()
+        self._notices: list[Finding] = []
+
+        devices = device_numbers(plan)
+        least = len(set(devices)) if options.strict else options.min_gpus or 1
+        order = protocol.TrainOrder(
+            job.settings, job.module_folders, devices, least, sites, plan.hosts[0].address
+        )
+        payload = msgspec.Raw(msgspec.json.encode(order))
+        program = messages.Program(_ENTRY_POINT, payload, sends_files=True, steps_often=True)
+        self._launch = Launch(cluster, plan, program, options, self._record)
+
+    @property
+    def finished(self) -> bool:
+        return self._launch.finished
+
+    @property
+    def fault(self) -> JobFault | None:
+        return self._launch.fault
+
+    def run(self) -> None:
+        training, folder = self._training, self._folder
+        training.history, training.validation, training.sites = folder.rewind(), [], []
+        if training.history:
+            training.checkpoint_round = len(training.history)
+            self._launch.files = [folder.checkpoint]
+            self._progress.note(f"going on from the checkpoint of round {len(training.history)}")
+        try:
+            run_together(self._cluster, [self._launch], "validating each device")
+        except OSError as error:
+            raise InputError(f"{folder.path} cannot be written: {error.strerror}") from None
+        finally:
+            if folder.checkpoint.exists():
+                training.checkpoint_round = len(read_progress(folder.checkpoint).history)
+
+    def remarks(self) -> Iterator[Finding]:
+        yield from self._notices
+        for rank, first in self._first_errors.items():
+            host, uuid = self._placements[rank]
+            count = self._error_counts[rank]
+            yield checks.client_failed(
+                self._cluster.by_name[host.name], uuid, rank, first.work, first.mishap, count
+            )
+
+    def _record(self, event: messages.Heard) -> None:
+        match event:
+            case messages.Reported(payload):
+                self._hear(_events.decode(payload))
+            case messages.FilePart(name) if name in (CHECKPOINT_FILE, MODEL_FILE, BOOSTER_FILE):
+                file_transfer.store(event, self._folder.path)
+            case messages.Output(line):
+                self._progress.output(line)
+
+    def _hear(self, event: protocol.TrainEvent) -> None:
+        match event:
+            case protocol.Validated():
+                self._validated(event)
+            case protocol.Started(description):
+                self.has_started, self._training.ran_as = True, description
+                self._folder.take_over()
+                self._progress.note(description)
+            case protocol.SiteStarted(rank, rows, is_on_gpu):
+                host, uuid = self._placements[rank]
+                gpu = uuid if is_on_gpu else None
+                site = Site(name=self.sites[rank], host=host.name, rank=rank, gpu=gpu, rows=rows)
+                bisect.insort(self._training.sites, site, key=lambda own: own.rank)
+            case protocol.SiteDone(rank, pushes, late_pushes, finished_s):
+                done = {"pushes": pushes, "late_pushes": late_pushes, "finished_s": finished_s}
+                self._training.sites = [
+                    replace(own, **done) if own.rank == rank else own
+                    for own in self._training.sites
+                ]
+            case protocol.Noticed(finding):
+                self._notices.append(finding)
+            case protocol.RoundDone(result):
+                self._training.history.append(result)
+                self._folder.record(result)
+                self._progress.trained(self._training)
+            case protocol.WorkFailed(rank, work, mishap):
+                self._error_counts[rank] += 1
+                if self._first_errors.setdefault(rank, event) is event:
+                    self._progress.note(f"{work}: {mishap.error}")
+            case protocol.Crashed(rank):
+                self.crashes[rank] = event
+            case protocol.Stopped(cause, reason, fix):
+                self.stopped = Finding(cause, "fail", [], f"training stopped: {reason}", fix=fix)
+
+    def _validated(self, event: protocol.Validated) -> None:
+        (host, uuid), report, checked = (
+            self._placements[event.rank],
+            self._report,
+            self._training.validation,
+        )
+        error = event.mishap.error if event.mishap else None
+        checked.append(DeviceCheck(host=host.name, rank=event.rank, gpu=uuid, error=error))
+        if event.mishap:
+            probed = self._cluster.by_name[host.name]
+            finding = checks.device_failed(probed, uuid, event.rank, event.mishap)
+            if self.sites and not event.mishap.is_bad_input:
+                finding = of_sites(finding, [self.sites[event.rank]])
+            self._leave_out(finding)
+        if len(checked) == len(self._placements):
+            checked.sort(key=lambda check: check.rank)
+            report.conclude(exit_code_for(overall_status(report.findings)))
+            self._folder.write_report("validation.json", replace(report, job=None))
+            self._progress.warn(report)

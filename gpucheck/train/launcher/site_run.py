@@ -1,0 +1,139 @@
+"""A run on fixed sites. A device can be replaced before training begins; a site never can."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gpucheck.model.causes import Cause
+from gpucheck.model.errors import InputError
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.job import JobFault
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Plan
+from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED
+from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.stages.preparation import Preparation
+from gpucheck.stages.progress import TrainProgress
+from gpucheck.train.checks import as_it_affects_xgboost, shared_gpus
+from gpucheck.train.launcher import site_checks as checks
+from gpucheck.train.launcher import site_plan as planner
+from gpucheck.train.launcher.job import TrainJob
+from gpucheck.train.launcher.launch import TrainLaunch
+from gpucheck.train.launcher.run import TrainRun
+from gpucheck.train.site_settings import SiteSettings, XgboostSettings
+
+_SITES_NAMED = 16
+
+
+class SiteRun(TrainRun):
+    def __init__(self, job: TrainJob, progress: TrainProgress) -> None:
+        super().__init__(job, progress)
+        assert isinstance(job.settings, SiteSettings)
+        self._settings = job.settings
+        self._homes: dict[str, str | None] = {}
+        self._bad_inputs: dict[str, Finding] = {}  # by summary, as sites may all say the same
+
+    def _options_for(self, hosts: list[Host]) -> Options:
+        found = planner.hosts_of(self._settings.sites, hosts)
+        # A host that was lost is not probed again, but its sites still need it.
+        self._homes = {site: home or self._homes.get(site) for site, home in found.items()}
+        if all(host.facts for host in hosts):
+            for site in (site for site, home in self._homes.items() if home is None):
+                raise InputError(
+                    f"sites: {site} is on {self._settings.sites[site]}, which is not a listed host"
+                )
+        return super()._options_for(hosts)
+
+    def _shape(self, cluster: Cluster, plan: Plan) -> Plan | None:
+        if not self._homes:
+            return super()._shape(cluster, plan)
+        return planner.with_sites(plan, self._homes, self._blame.failed_ranks)
+
+    def _vet(self, plan: Plan | None, findings: list[Finding]) -> Iterable[Finding]:
+        options = self.options
+        if self._homes:
+            return checks.check_homes(plan, self._homes, findings)
+        if self._settings.has_private_rows:
+            has_spares = isinstance(options.gpus_per_host, int) or bool(options.ranks_per_host)
+            return checks.check_numbering(findings, has_spares=has_spares)
+        return ()
+
+    def _site_names(self, plan: Plan) -> list[str]:
+        return planner.site_names(plan, self._homes)
+
+    def _notes(self, cluster: Cluster) -> list[Finding]:
+        notes, plan = super()._notes(cluster), self.report.plan
+        if plan is None:
+            return notes
+        if self.options.backend == "nccl" != plan.backend:
+            raise InputError("--backend nccl needs a GPU for each site")
+        is_crowded = any(len(set(host.gpus)) < len(host.gpus) for host in plan.hosts)
+        if is_crowded and self.options.backend == "auto" and not self._without_nccl:
+            notes.append(shared_gpus())
+        if not isinstance(self._settings, XgboostSettings):
+            return notes
+        if conflict := checks.device_conflict(self._settings, plan, cluster.by_name):
+            raise InputError(conflict)
+        texts = checks.config_notices(self._settings, plan)
+        notes += [Finding(Cause.CONFIG_NOTICE, "skip", [], text) for text in texts]
+        return [
+            as_it_affects_xgboost(own) if own.id == Cause.NCCL_UNUSED else own
+            for own in notes
+            if own.id != Cause.NCCL_UNUSED or plan.ranks > 1
+        ]
+
+    def _device_failed(self, finding: Finding) -> None:
+        if finding.id == Cause.BAD_INPUT:
+            earlier = self._bad_inputs.get(finding.summary)
+            hosts = finding.hosts if earlier is None else []
+            self._bad_inputs[finding.summary] = replace(finding, hosts=hosts, gpu=None, left_out=[])
+            return
+        if self._settings.has_private_rows and not finding.gpu:
+            finding = replace(finding, left_out=finding.hosts)
+        super()._device_failed(finding)
+
+    def _review(self) -> Iterable[Finding]:
+        yield from self._bad_inputs.values()
+        yield from checks.check_pushes(self.training.sites)
+        yield from checks.check_losses(self.training.history)
+
+    def _judge(self, launch: TrainLaunch) -> int:
+        if self._bad_inputs:
+            return EXIT_BAD_INPUT
+        if not (launch.has_started or launch.stopped):  # a device failed its validation
+            self.may_go_on = self.report.plan is not None
+            return EXIT_FAILED
+        return super()._judge(launch)
+
+    def _recover(self, launch: TrainLaunch, preparation: Preparation, cluster: Cluster) -> int:
+        was_without_nccl = self._without_nccl
+        exit_code = super()._recover(launch, preparation, cluster)
+        if launch.has_started and self._without_nccl is was_without_nccl:
+            self.may_go_on = False
+            findings = [own for own in self.report.findings if own.id != Cause.SITE_LOST]
+            placed = zip(launch.sites, launch.plan.placements(), strict=True)
+            homes = {site: host.name for site, (host, _) in placed}
+            self.report.findings = [*findings, *checks.check_cut_off(homes, findings)]
+        return exit_code
+
+    def _blame_for(
+        self, finding: Finding, launch: TrainLaunch, fault: JobFault, cluster: Cluster
+    ) -> bool:
+        if fault.kind == "timeout" and fault.step_kind == "waiting-for-rank-0":
+            # The network has just passed its test, so it is the server that is not answering.
+            fault = replace(fault, rank=0, hosts=[launch.plan.hosts[0].name])
+            finding = replace(finding, hosts=fault.hosts)
+        suspects = [
+            launch.sites[rank]
+            for rank, (host, _) in enumerate(launch.plan.placements())
+            if host.name in fault.hosts and fault.rank in (None, rank)
+        ]
+        finding = checks.of_sites(finding, suspects[:_SITES_NAMED])
+        if launch.has_started:
+            self._blame.findings.append(finding)
+            return False
+        if self._settings.has_private_rows and not self._homes and fault.rank is not None:
+            self._blame.findings.append(finding)  # the next plan would number the sites anew
+            return False
+        return super()._blame_for(finding, launch, fault, cluster)
