@@ -11,12 +11,12 @@ from measuring import REPOSITORY
 
 sys.path.insert(0, str(REPOSITORY))
 
-from gpucheck.checks.drift import check_links
-from gpucheck.checks.exercise import check_loads, check_speeds
 from gpucheck.checks.gate import apply_gate
-from gpucheck.checks.growth import check_growth
-from gpucheck.checks.hosts import check_hosts, check_libraries
-from gpucheck.checks.networks import check_networks
+from gpucheck.checks.host.drift import check_links
+from gpucheck.checks.host.growth import check_growth
+from gpucheck.checks.job.exercise import check_loads, check_speeds
+from gpucheck.checks.network.reachability import check_networks
+from gpucheck.checks.registry import check_hosts, check_libraries
 from gpucheck.checks.request import check_request
 from gpucheck.model.facts import Counters, Host
 from gpucheck.model.install import Install

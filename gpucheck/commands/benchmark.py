@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from gpucheck.checks.baseline import check_baseline, require_comparable
-from gpucheck.checks.job import check_fault, check_rows
-from gpucheck.checks.performance import (
+from gpucheck.checks.job.baseline import check_baseline, require_comparable
+from gpucheck.checks.job.launch import check_fault, check_rows
+from gpucheck.checks.job.performance import (
     assess,
     check_gates,
     check_transport,

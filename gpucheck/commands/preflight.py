@@ -4,10 +4,10 @@ import contextlib
 
 from msgspec.structs import replace
 
-from gpucheck.checks import proof as proof_checks
-from gpucheck.checks.exercise import check_loads, check_speeds, check_unmeasured
 from gpucheck.checks.gate import apply_gate
-from gpucheck.checks.performance import check_transport
+from gpucheck.checks.job import proof as proof_checks
+from gpucheck.checks.job.exercise import check_loads, check_speeds, check_unmeasured
+from gpucheck.checks.job.performance import check_transport
 from gpucheck.checks.slurm import nodes_to_exclude
 from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding, overall_status

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpucheck.checks import command as checks
-from gpucheck.checks.job import check_fault
+from gpucheck.checks.job import command as checks
+from gpucheck.checks.job.launch import check_fault
 from gpucheck.checks.slurm import nodes_to_exclude
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError

@@ -1,6 +1,6 @@
 """Prints the CUDA extra that this machine needs, if any; scripts/setup installs it."""
 
-from gpucheck.checks.commands import cuda_extra
+from gpucheck.checks.fixes import cuda_extra
 from gpucheck.probes.host import read_host
 
 if __name__ == "__main__":

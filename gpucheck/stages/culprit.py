@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks import culprit as findings
-from gpucheck.checks.network_speeds import slow_links
+from gpucheck.checks.job import culprit as findings
+from gpucheck.checks.network.speeds import slow_links
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding

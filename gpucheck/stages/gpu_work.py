@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks.exercise import check_peer_copies
-from gpucheck.checks.job import check_trial
+from gpucheck.checks.job.exercise import check_peer_copies
+from gpucheck.checks.job.launch import check_trial
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding

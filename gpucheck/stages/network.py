@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from gpucheck.checks.networks import check_networks, dead_network, failing_hosts
-from gpucheck.checks.user_choice import check_selection, check_tested_choice
+from gpucheck.checks.network.reachability import check_networks, dead_network, failing_hosts
+from gpucheck.checks.network.user_choice import check_selection, check_tested_choice
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.network import Endpoint, InterfaceChoice, Network

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gpucheck.checks.network_speeds import check_slow_networks, slow_links, slow_on_network
+from gpucheck.checks.network.speeds import check_slow_networks, slow_links, slow_on_network
 from gpucheck.model.findings import Finding
 from gpucheck.model.network import Network
 from gpucheck.planner.paths import Pair, working_hosts

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from gpucheck.checks.contact import check_contact
-from gpucheck.checks.drift import check_links
 from gpucheck.checks.gate import apply_ignores
-from gpucheck.checks.growth import check_growth
-from gpucheck.checks.hosts import check_hosts, check_libraries
+from gpucheck.checks.host.contact import check_contact
+from gpucheck.checks.host.drift import check_links
+from gpucheck.checks.host.growth import check_growth
+from gpucheck.checks.registry import check_hosts, check_libraries
 from gpucheck.checks.request import check_anything_left, check_request, check_strict
 from gpucheck.inputs.install import this_install
 from gpucheck.model.facts import Host

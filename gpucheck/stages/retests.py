@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpucheck.checks.culprit import SWITCHES, Cure, Switch
+from gpucheck.checks.job.culprit import SWITCHES, Cure, Switch
 from gpucheck.model.facts import Host
 from gpucheck.model.levels import QUICK, Level
 from gpucheck.model.plan import Plan

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from gpucheck.checks.hosts import check_libraries
-from gpucheck.checks.job import recognise
-from gpucheck.checks.software import check_nccl_beside_lost_gpu
+from gpucheck.checks.host.software import check_nccl_beside_lost_gpu
+from gpucheck.checks.job.launch import recognise
+from gpucheck.checks.registry import check_libraries
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding

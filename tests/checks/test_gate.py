@@ -1,8 +1,8 @@
 import pytest
 
 from gpucheck.checks.gate import apply_gate, apply_ignores
-from gpucheck.checks.hosts import check_hosts
-from gpucheck.checks.proof import check_bandwidth
+from gpucheck.checks.job.proof import check_bandwidth
+from gpucheck.checks.registry import check_hosts
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import ReadError
 from gpucheck.model.findings import overall_status

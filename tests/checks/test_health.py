@@ -3,11 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from gpucheck.checks.drift import check_links
-from gpucheck.checks.exercise import check_loads, check_peer_copies, check_speeds, check_unmeasured
-from gpucheck.checks.growth import check_growth
-from gpucheck.checks.hosts import check_hosts
-from gpucheck.checks.job import check_trial
+from gpucheck.checks.host.drift import check_links
+from gpucheck.checks.host.growth import check_growth
+from gpucheck.checks.job.exercise import (
+    check_loads,
+    check_peer_copies,
+    check_speeds,
+    check_unmeasured,
+)
+from gpucheck.checks.job.launch import check_trial
+from gpucheck.checks.registry import check_hosts
 from gpucheck.model.facts import (
     Counters,
     Driver,

@@ -1,7 +1,7 @@
 import pytest
 
-from gpucheck.checks.commands import cuda_extra, install_gpucheck
-from gpucheck.checks.hosts import check_hosts, check_libraries
+from gpucheck.checks.fixes import cuda_extra, install_gpucheck
+from gpucheck.checks.registry import check_hosts, check_libraries
 from gpucheck.model.facts import Driver, PciGpu, ReadError
 from gpucheck.model.install import Install
 from tests.builders import CUDA12, CUDA13, gpu, host, options, plan_for

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucheck.checks.baseline import check_baseline
-from gpucheck.checks.performance import assess, check_gates
+from gpucheck.checks.job.baseline import check_baseline
+from gpucheck.checks.job.performance import assess, check_gates
 from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.model.facts import RdmaPort
 from gpucheck.model.performance import Baseline, Gates

@@ -3,8 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from gpucheck.checks.growth import check_growth
-from gpucheck.checks.hosts import check_hosts
+from gpucheck.checks.host.growth import check_growth
+from gpucheck.checks.registry import check_hosts
 from gpucheck.model.report import Report
 from tests.builders import options, plan_for
 from tests.running import REPOSITORY

@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpucheck.checks.hosts import check_hosts
+from gpucheck.checks.registry import check_hosts
 from gpucheck.cli import gpucheck as commands
 from gpucheck.inputs.policy import read_policy
 from gpucheck.model.causes import Cause

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucheck.checks.networks import check_networks
+from gpucheck.checks.network.reachability import check_networks
 from gpucheck.model.network import InterfaceChoice
 from gpucheck.planner.candidates import candidate_networks, shared_addresses
 from gpucheck.planner.network import choose_network

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpucheck.checks.hosts import check_hosts
+from gpucheck.checks.registry import check_hosts
 from gpucheck.checks.request import check_request
 from gpucheck.model.facts import Gpu, ReadError
 from gpucheck.model.network import Endpoint

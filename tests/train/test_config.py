@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucheck.checks.hosts import check_hosts
+from gpucheck.checks.registry import check_hosts
 from gpucheck.model.errors import InputError
 from gpucheck.model.install import Install
 from gpucheck.train import keys

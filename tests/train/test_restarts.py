@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gpucheck.checks.job import check_fault
+from gpucheck.checks.job.launch import check_fault
 from gpucheck.model.errors import InputError
 from gpucheck.model.job import JobFault
 from gpucheck.train.launcher.blame import Blame

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gpucheck.checks.commands import pip
+from gpucheck.checks.fixes import pip
 from gpucheck.inputs.files import read_user_file
 from gpucheck.inputs.install import this_install
 from gpucheck.model.errors import InputError

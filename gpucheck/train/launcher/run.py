@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gpucheck.checks.job import check_fault
+from gpucheck.checks.job.launch import check_fault
 from gpucheck.checks.request import check_strict
 from gpucheck.inputs.environment import interface_choice
 from gpucheck.inputs.install import this_install

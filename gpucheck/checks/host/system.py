@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks.commands import on_host
-from gpucheck.checks.gpu_peers import is_on_a_switch
+from gpucheck.checks.fixes import on_host
+from gpucheck.checks.host.gpu_peers import is_on_a_switch
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host, System

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from gpucheck.checks.commands import on_host
-from gpucheck.checks.gpu_issue import GpuIssue, reset_command
-from gpucheck.checks.gpu_peers import RESEAT
-from gpucheck.checks.gpus import check_gpus
-from gpucheck.checks.kernel_log import check_kernel_log
+from gpucheck.checks.fixes import on_host
+from gpucheck.checks.host.gpu_issue import GpuIssue, reset_command
+from gpucheck.checks.host.gpu_peers import RESEAT
+from gpucheck.checks.host.gpus import check_gpus
+from gpucheck.checks.host.kernel_log import check_kernel_log
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host, RdmaPort
 from gpucheck.model.findings import Finding, Status

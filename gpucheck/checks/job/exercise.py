@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from gpucheck.checks.commands import on_host
-from gpucheck.checks.gpu_health import COOLING, heat, throttled_by
-from gpucheck.checks.gpu_issue import GpuIssue
-from gpucheck.checks.gpu_peers import RESEAT
+from gpucheck.checks.fixes import on_host
+from gpucheck.checks.host.gpu_health import COOLING, heat, throttled_by
+from gpucheck.checks.host.gpu_issue import GpuIssue
+from gpucheck.checks.host.gpu_peers import RESEAT
 from gpucheck.checks.peers import Card, cards, grouped
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from gpucheck.checks.gpu_health import check_health
-from gpucheck.checks.gpu_issue import GpuIssue
+from gpucheck.checks.host.gpu_health import check_health
+from gpucheck.checks.host.gpu_issue import GpuIssue
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpucheck.checks.commands import on_host
+from gpucheck.checks.fixes import on_host
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host

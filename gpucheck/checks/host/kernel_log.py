@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpucheck.checks.commands import on_host
+from gpucheck.checks.fixes import on_host
 from gpucheck.checks.peers import grouped
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host, KernelLine

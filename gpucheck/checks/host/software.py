@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks.commands import CUDA13_LOWEST_CAPABILITY, cuda_extra, on_host, pip
+from gpucheck.checks.fixes import CUDA13_LOWEST_CAPABILITY, cuda_extra, on_host, pip
 from gpucheck.checks.peers import usual
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause

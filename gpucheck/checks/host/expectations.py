@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks.commands import on_host
-from gpucheck.checks.gpu_issue import GpuIssue
+from gpucheck.checks.fixes import on_host
+from gpucheck.checks.host.gpu_issue import GpuIssue
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gpucheck.checks.commands import on_host
+from gpucheck.checks.fixes import on_host
 from gpucheck.checks.peers import usual
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host

@@ -1,12 +1,12 @@
 """Every check that needs only the facts read on the hosts."""
 
-from gpucheck.checks import driver, gpus, software
-from gpucheck.checks.drift import check_drift
-from gpucheck.checks.expectations import check_expectations
-from gpucheck.checks.gpu_peers import check_gpu_peers
-from gpucheck.checks.kernel_log import check_kernel_log
-from gpucheck.checks.rdma import check_rdma
-from gpucheck.checks.system import check_systems
+from gpucheck.checks.host import driver, gpus, software
+from gpucheck.checks.host.drift import check_drift
+from gpucheck.checks.host.expectations import check_expectations
+from gpucheck.checks.host.gpu_peers import check_gpu_peers
+from gpucheck.checks.host.kernel_log import check_kernel_log
+from gpucheck.checks.host.rdma import check_rdma
+from gpucheck.checks.host.system import check_systems
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
 from gpucheck.model.install import Install

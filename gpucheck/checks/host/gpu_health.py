@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from gpucheck.checks.gpu_issue import GpuIssue, reset_command
+from gpucheck.checks.host.gpu_issue import GpuIssue, reset_command
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks.gpu_issue import GpuIssue, reset_command
+from gpucheck.checks.host.gpu_issue import GpuIssue, reset_command
 from gpucheck.checks.peers import Card, cards, grouped, usual
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from gpucheck.checks.commands import on_host
+from gpucheck.checks.fixes import on_host
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.facts import Host

@@ -4,7 +4,7 @@ import re
 import shlex
 from pathlib import PurePosixPath
 
-from gpucheck.checks.commands import cuda_extra, install_gpucheck, login, on_host, ssh_command
+from gpucheck.checks.fixes import cuda_extra, install_gpucheck, login, on_host, ssh_command
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import SETUP_FAILED_STATUS, ContactFailure, Host
 from gpucheck.model.findings import Finding

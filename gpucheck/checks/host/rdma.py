@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpucheck.checks.commands import on_host
+from gpucheck.checks.fixes import on_host
+from gpucheck.checks.host.system import limits_fix
 from gpucheck.checks.peers import usual
-from gpucheck.checks.system import limits_fix
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host, RdmaPort
 from gpucheck.model.findings import Finding, Status

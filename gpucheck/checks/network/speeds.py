@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks.commands import on_host
+from gpucheck.checks.fixes import on_host
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding

@@ -4,7 +4,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from gpucheck.checks.networks import check_routes, dead_network, describe_nics, failing_hosts
+from gpucheck.checks.network.reachability import (
+    check_routes,
+    dead_network,
+    describe_nics,
+    failing_hosts,
+)
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpucheck.checks.performance import assess, mpi_transports
+from gpucheck.checks.job.performance import assess, mpi_transports
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, Status

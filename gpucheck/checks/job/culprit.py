@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpucheck.checks.commands import on_host
-from gpucheck.checks.exercise import P2P_FIX
-from gpucheck.checks.job import check_fault, check_rows
+from gpucheck.checks.fixes import on_host
+from gpucheck.checks.job.exercise import P2P_FIX
+from gpucheck.checks.job.launch import check_fault, check_rows
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding

@@ -1,0 +1,1 @@
+"""Checks of the networks between the hosts."""
