@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from measuring import GPUCHECK, run
 
-from gpucheck.train.datasets import read_tensors
-from gpucheck.train.keys import DEFAULT_FOLDERS
-from gpucheck.train.models import build_model
+from gpucheck.train.clients.keys import DEFAULT_FOLDERS
+from gpucheck.train.data.datasets import read_tensors
+from gpucheck.train.pytorch.models import build_model
 
 SIZES = (1000, 2500, 6500)
 MODES = ("NONE", "BASELINE", "CYCLE_MIN", "CYCLE_AVG", "CYCLE_MAX", "SCALE_BATCH")

@@ -14,9 +14,9 @@ import psutil
 import torch
 from measuring import GPUCHECK, median_seconds
 
-from gpucheck.train.coordinator import Coordinator
-from gpucheck.train.settings import Settings
-from gpucheck.train.task import load_task
+from gpucheck.train.clients.coordinator import Coordinator
+from gpucheck.train.clients.task import load_task
+from gpucheck.train.config.settings import Settings
 
 REPEATS = 3
 JOB = {

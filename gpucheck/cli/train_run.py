@@ -8,8 +8,8 @@ from gpucheck.cli.running import run
 from gpucheck.inputs.options import make_options
 from gpucheck.model.report import Report
 from gpucheck.render.training import TrainingTerminal
+from gpucheck.train.config.settings import Settings
 from gpucheck.train.launcher.job import read_job, require_train_extra
-from gpucheck.train.settings import Settings
 
 
 def run_train(flags: dict[str, Any]) -> int:

@@ -1,1 +1,1 @@
-"""Federated training. The config modules run on the launcher, and must not import torch."""
+"""All of training. modes.py has the table of modes, and each mode has a folder."""

@@ -11,7 +11,7 @@ import safetensors.numpy
 from gpucheck.model.errors import InputError
 from gpucheck.model.training import Round
 from gpucheck.train.arrays import State
-from gpucheck.train.settings import PATH_KEYS, CommonSettings
+from gpucheck.train.config.settings import PATH_KEYS, CommonSettings
 
 FORMAT = 1
 # A resumed run with other values for these is still the same run.

@@ -10,7 +10,7 @@ from gpucheck.model.findings import Finding
 from gpucheck.model.training import Round
 from gpucheck.runtime.protocol.errors import describe
 from gpucheck.runtime.protocol.messages import Message
-from gpucheck.train.site_settings import AnySettings
+from gpucheck.train.sites.settings import AnySettings
 
 _FRAMES = 8
 

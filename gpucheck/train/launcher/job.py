@@ -17,11 +17,11 @@ from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.options import Options
 from gpucheck.model.units import MIB
 from gpucheck.runtime.launcher.local import local_address
-from gpucheck.train.launcher.site_plan import entries_for
-from gpucheck.train.site_settings import AnySettings, SiteSettings
+from gpucheck.train.sites.plan import entries_for
+from gpucheck.train.sites.settings import AnySettings, SiteSettings
 
 if TYPE_CHECKING:
-    from gpucheck.train.config import Placement
+    from gpucheck.train.config.file import Placement
 
 _LAUNCHER_MODULES = ("yaml", "safetensors", "tensorboard", "matplotlib")
 
@@ -54,7 +54,7 @@ def read_job(
     resume: str | None,
     max_restarts: int,
 ) -> TrainJob:
-    from gpucheck.train.config import Config
+    from gpucheck.train.config.file import Config
     from gpucheck.train.launcher.run_folder import find_resumable
 
     config = Config(read_user_file(path, MIB), path, overrides)

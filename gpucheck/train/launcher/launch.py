@@ -18,13 +18,14 @@ from gpucheck.runtime.launcher.cluster import Cluster
 from gpucheck.runtime.launcher.launch import Launch, run_together
 from gpucheck.runtime.protocol import file_transfer, messages
 from gpucheck.stages.progress import TrainProgress
-from gpucheck.train import checks, protocol
+from gpucheck.train import protocol
 from gpucheck.train.checkpoint import read_progress
 from gpucheck.train.file_names import BOOSTER_FILE, CHECKPOINT_FILE, MODEL_FILE
+from gpucheck.train.launcher import checks
 from gpucheck.train.launcher.job import TrainJob
 from gpucheck.train.launcher.run_folder import RunFolder
-from gpucheck.train.launcher.site_checks import of_sites
 from gpucheck.train.launcher.worker_plan import device_numbers
+from gpucheck.train.sites.checks import of_sites
 
 _ENTRY_POINT = "gpucheck.train.entry_point:run"
 _events = msgspec.json.Decoder(protocol.TrainEvent)

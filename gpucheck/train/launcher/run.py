@@ -23,13 +23,13 @@ from gpucheck.runtime.launcher.cluster import Cluster
 from gpucheck.stages.network import retest_planned_network
 from gpucheck.stages.preparation import Preparation
 from gpucheck.stages.progress import TrainProgress
-from gpucheck.train import checks
+from gpucheck.train.config.settings import Settings
+from gpucheck.train.launcher import checks
 from gpucheck.train.launcher.blame import Blame
 from gpucheck.train.launcher.job import TrainJob
 from gpucheck.train.launcher.launch import TrainLaunch
 from gpucheck.train.launcher.run_folder import RunFolder, make_run_folder
 from gpucheck.train.launcher.worker_plan import with_workers
-from gpucheck.train.settings import Settings
 
 
 class TrainRun:

@@ -16,8 +16,8 @@ from gpucheck.model.errors import InputError
 from gpucheck.model.report import Report
 from gpucheck.model.training import Round
 from gpucheck.train.checkpoint import read_progress, require_same_job
+from gpucheck.train.config.settings import CommonSettings
 from gpucheck.train.file_names import CHECKPOINT_FILE
-from gpucheck.train.settings import CommonSettings
 
 LATEST = "latest"
 

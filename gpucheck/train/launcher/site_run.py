@@ -15,13 +15,13 @@ from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED
 from gpucheck.runtime.launcher.cluster import Cluster
 from gpucheck.stages.preparation import Preparation
 from gpucheck.stages.progress import TrainProgress
-from gpucheck.train.checks import as_it_affects_xgboost, shared_gpus
-from gpucheck.train.launcher import site_checks as checks
-from gpucheck.train.launcher import site_plan as planner
+from gpucheck.train.launcher.checks import as_it_affects_xgboost, shared_gpus
 from gpucheck.train.launcher.job import TrainJob
 from gpucheck.train.launcher.launch import TrainLaunch
 from gpucheck.train.launcher.run import TrainRun
-from gpucheck.train.site_settings import SiteSettings, XgboostSettings
+from gpucheck.train.sites import checks
+from gpucheck.train.sites import plan as planner
+from gpucheck.train.sites.settings import SiteSettings, XgboostSettings
 
 _SITES_NAMED = 16
 

@@ -1,1 +1,1 @@
-"""The modes in which each rank is a site that holds its own rows."""
+"""What the modes share in which each rank is a site that holds its own rows."""

@@ -15,9 +15,9 @@ from gpucheck.model.job import StepKind
 from gpucheck.model.training import Round
 from gpucheck.train import checkpoint
 from gpucheck.train.arrays import State
-from gpucheck.train.local_paths import with_local_paths
-from gpucheck.train.site_settings import SITE, SiteSettings
-from gpucheck.train.sites.rows import Rows, Share, read_rows
+from gpucheck.train.config.local_paths import with_local_paths
+from gpucheck.train.data.rows import Rows, Share, read_rows
+from gpucheck.train.sites.settings import SITE, SiteSettings
 from gpucheck.train.sites.site_schema import Holding, SiteSchema, Source
 
 if TYPE_CHECKING:

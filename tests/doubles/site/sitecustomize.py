@@ -142,7 +142,7 @@ def put_torch_on_host():
         torch.set_num_threads(threads)
         return torch.device("cpu")
 
-    sys.modules["gpucheck.train.binding"] = SimpleNamespace(bind=bind)
+    sys.modules["gpucheck.train.pytorch.binding"] = SimpleNamespace(bind=bind)
 
 
 trains = os.environ.get("DOUBLE_TORCH") and "gpucheck.runtime.rank" in sys.orig_argv

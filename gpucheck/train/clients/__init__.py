@@ -1,0 +1,1 @@
+"""`mode: clients`: ranks simulate many federated clients, as Oort, PyramidFL and FedScale do."""

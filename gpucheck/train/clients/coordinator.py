@@ -1,0 +1,105 @@
+"""Who trains in each round, and what the simulated clock says. Only the first rank runs this."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpucheck.model.errors import InputError
+from gpucheck.train.arrays import Floats, Indices, Mask, State
+from gpucheck.train.clients import clock
+from gpucheck.train.clients.oort import Oort
+from gpucheck.train.clients.profiles import read_availability, read_speeds
+from gpucheck.train.config.settings import Settings
+
+_JUST_AFTER_S = 1e-3
+
+
+class Work(NamedTuple):
+    clients: Indices  # counted from 0
+    steps: Indices
+    dropout: Floats
+
+
+class Coordinator:
+    def __init__(self, settings: Settings, sizes: Indices, model_bytes: int) -> None:
+        self.usable: Mask = (sizes >= max(1, settings.filter_less)) & (
+            sizes <= settings.filter_more
+        )
+        if not self.usable.any():
+            raise InputError(
+                f"filter_less ({settings.filter_less:g}) and filter_more leave no client: "
+                f"the {len(sizes)} clients have from {sizes.min()} to {sizes.max()} samples"
+            )
+        self._settings, self._sizes = settings, sizes
+        speeds = read_speeds(settings.device_conf_file, len(sizes))
+        self._times = clock.completion_times(settings, *speeds, model_bytes)
+        self._durations_s = self._times.compute_s + self._times.transfer_s
+        self._availability = read_availability(settings.device_avail_file, len(sizes))
+        self._oort = None
+        if settings.sample_mode == "oort":
+            self._oort = Oort(settings, sizes, self._durations_s, self.usable)
+        self.clock_s = 0.0
+        self._importance = sizes.astype(np.float64)
+        self._kept = self._stragglers = sizes[:0]
+        self._online()  # so that a trace with nobody in it is refused before round 1
+
+    def begin(self, round_number: int) -> Work:
+        """Also moves the clock to the round's end."""
+        settings, online = self._settings, self._online()
+        # A round's random stream depends on nothing but its number, so it needs no saving.
+        random = np.random.default_rng([settings.sample_seed, settings.seed, round_number])
+        invited = self._invite(online, round_number, random)
+        # Shuffled, so that among equally fast clients it is not always the same that straggle.
+        invited = random.permutation(invited)
+        durations_s = self._durations_s[invited]
+        finishing = invited[np.argsort(durations_s, kind="stable")]
+        if self._availability:
+            ends_s = self.clock_s + self._durations_s[finishing]
+            finishing = finishing[self._availability.at(finishing, ends_s)]
+        self._kept = kept = np.sort(finishing[: settings.num_participants])
+        self._stragglers = finishing[settings.num_participants :]
+        if not len(kept):
+            self.clock_s += float(durations_s.max(initial=0))
+            return Work(kept, kept, np.zeros(0))
+        plan = clock.schedule(
+            settings, self._times.of(kept), self._importance[kept], self._sizes[kept]
+        )
+        self.clock_s += plan.duration_s
+        return Work(kept, plan.steps, plan.dropout)
+
+    def hear(self, round_number: int, losses: Floats, norms: Floats, samples: Floats) -> None:
+        """From each kept client: its root mean squared loss, its update's norm, and its samples."""
+        seen = np.minimum(self._sizes[self._kept], samples)
+        self._importance[self._kept] = importance = norms * seen / 100
+        if len(importance):
+            self._importance[self._stragglers] = importance.mean()
+        if self._oort:
+            self._oort.hear(self._kept, losses * seen, self._stragglers, round_number)
+
+    def state(self) -> State:
+        own = {"clock_s": np.array([self.clock_s]), "importance": self._importance}
+        return own | (self._oort.state if self._oort else {})
+
+    def restore(self, state: State) -> None:
+        self.clock_s, self._importance = float(state["clock_s"][0]), state["importance"]
+        if self._oort:
+            self._oort.state = {name: state[name] for name in self._oort.state}
+
+    def _invite(self, online: Mask, round_number: int, random: np.random.Generator) -> Indices:
+        count = int(self._settings.num_participants * self._settings.overcommitment + 1e-9)
+        if self._oort:
+            return self._oort.select(count, online, round_number, random)
+        candidates = np.flatnonzero(online)
+        return random.choice(candidates, min(count, len(candidates)), replace=False)
+
+    def _online(self) -> Mask:
+        """If nobody is, the clock first moves on to when somebody is."""
+        if not (availability := self._availability):
+            return self.usable
+        if not (online := self.usable & availability.everyone_at(self.clock_s)).any():
+            wait_s = availability.wait_s(np.flatnonzero(self.usable), self.clock_s)
+            if wait_s == np.inf:
+                raise InputError(f"{self._settings.device_avail_file}: no client is ever online")
+            self.clock_s += wait_s + _JUST_AFTER_S
+            online = self.usable & availability.everyone_at(self.clock_s)
+        return online

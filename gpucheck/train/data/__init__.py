@@ -1,0 +1,1 @@
+"""Readers of the data files and data sets that the modes train on."""

@@ -1,0 +1,87 @@
+"""The data sets that are small enough to hold as tensors."""
+
+import gzip
+import math
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpucheck.model.errors import InputError
+from gpucheck.train.data.samples import normalised
+from gpucheck.train.data.tables import read_bytes, unpickle_dict
+
+Labelled = tuple[Tensor, Tensor]  # images by channel, row and column; classes
+
+_IDX_OF_BYTES = b"\0\0\x08"
+_IDX_SUBFOLDERS = {"mnist": "MNIST/raw", "fashion_mnist": "FashionMNIST/raw"}
+_ONE_TEST_DIGIT_IN = 5
+
+
+def read_tensors(name: str, folder: str) -> tuple[Labelled, Labelled]:
+    """For training, and for testing."""
+    if name == "digits":
+        return _digits()
+    if name == "cifar10":
+        root = _either(Path(folder, "cifar-10-batches-py"), Path(folder))
+        return _cifar([root / f"data_batch_{n}" for n in range(1, 6)]), _cifar(
+            [root / "test_batch"]
+        )
+    root = _either(Path(folder, _IDX_SUBFOLDERS[name]), Path(folder))
+    return _idx_pair(root, "train"), _idx_pair(root, "t10k")
+
+
+def _either(preferred: Path, other: Path) -> Path:
+    return preferred if preferred.exists() else other
+
+
+def _labelled(pixels: Any, labels: Any, origin: Path) -> Labelled:
+    if len(pixels) != len(labels) or not len(labels):
+        raise InputError(f"{origin} has {len(pixels)} images and {len(labels)} labels")
+    return normalised(torch.tensor(pixels)), torch.tensor(labels, dtype=torch.int64)
+
+
+def _digits() -> tuple[Labelled, Labelled]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    pixels, labels = digits.images[:, None] * (255 / 16), digits.target
+    is_test = np.arange(len(labels)) % _ONE_TEST_DIGIT_IN == 0
+    train, test = (_labelled(pixels[own], labels[own], Path()) for own in (~is_test, is_test))
+    return train, test
+
+
+def _cifar(files: list[Path]) -> Labelled:
+    pixels, labels = [], []
+    for file in files:
+        batch = unpickle_dict(read_bytes(file), file)
+        batch = {key.decode() if isinstance(key, bytes) else key: v for key, v in batch.items()}
+        try:
+            pixels.append(np.asarray(batch["data"]).reshape(-1, 3, 32, 32))
+            labels.append(np.asarray(batch["labels"]))
+        except (KeyError, ValueError):
+            raise InputError(f"{file} is not a batch of CIFAR-10") from None
+    return _labelled(np.concatenate(pixels), np.concatenate(labels), files[0].parent)
+
+
+def _idx_pair(folder: Path, part: str) -> Labelled:
+    images = _idx(folder / f"{part}-images-idx3-ubyte", dimensions=3)
+    return _labelled(images[:, None], _idx(folder / f"{part}-labels-idx1-ubyte", 1), folder)
+
+
+def _idx(plain: Path, dimensions: int) -> Any:
+    file = _either(plain.with_name(f"{plain.name}.gz"), plain)
+    data = read_bytes(file)
+    try:
+        data = gzip.decompress(data) if file.suffix == ".gz" else data
+        magic, *shape = struct.unpack_from(f">4s{dimensions}I", data)
+    except (OSError, EOFError, zlib.error, struct.error) as error:
+        raise InputError(f"{file} is damaged: {error}") from None
+    values = np.frombuffer(data, np.uint8, offset=4 * (1 + dimensions))
+    if magic != _IDX_OF_BYTES + bytes([dimensions]) or len(values) != math.prod(shape):
+        raise InputError(f"{file} is not a whole IDX file of bytes")
+    return values.reshape(shape)

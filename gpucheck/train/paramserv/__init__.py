@@ -1,0 +1,1 @@
+"""`mode: paramserv`: fixed sites train one model through a parameter server, as in SystemDS."""

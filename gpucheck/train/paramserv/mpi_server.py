@@ -1,0 +1,112 @@
+"""Pushes and answers under ASP and SBP, over MPI's point-to-point messages.
+
+Rank 0 is a site too, so the server is a thread there, which alone calls MPI until it ends. It never
+blocks on one site, or a slow link would hold up the others.
+"""
+
+import contextlib
+import os
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from mpi4py import MPI
+from torch import Tensor
+
+from gpucheck.train.arrays import Floats
+from gpucheck.train.paramserv.async_server import AsyncServer
+
+_POLL_S, _KNOCK_S = 0.0002, 1.0
+_DATA, _KNOCK = 0, 1  # tags
+_DONE = -1
+
+Answer = Floats  # the weights, then the number of the push to make
+
+
+def unpack(answer: Answer) -> tuple[Tensor, int | None]:
+    return torch.from_numpy(answer[:-1]), None if answer[-1] == _DONE else int(answer[-1])
+
+
+class RemoteLine:
+    def __init__(self, group: MPI.Intracomm, weight_count: int, beat: Callable[[], object]) -> None:
+        self._group, self._answer, self._beat = group, np.empty(weight_count + 1), beat
+        self._knock = MPI.Request()
+
+    def ask(self, push: Tensor | None) -> Answer:
+        """The first call has no push. A wait is progress for as long as the server takes knocks."""
+        requests = [self._group.Irecv(self._answer, 0, _DATA)]
+        if push is not None:
+            requests.append(self._group.Isend(push.cpu().numpy(), 0, _DATA))
+        last_knock = time.monotonic()
+        while not MPI.Request.Testall(requests):
+            if time.monotonic() - last_knock >= _KNOCK_S and self._knock.Test():
+                self._beat()
+                self._knock, last_knock = self._group.Issend(b"", 0, _KNOCK), time.monotonic()
+            os.sched_yield()
+        return self._answer
+
+
+def take_knocks(group: MPI.Intracomm) -> None:
+    while knock := group.Improbe(tag=_KNOCK):
+        knock.Recv(bytearray())
+
+
+class MpiServer:
+    """The server's thread, and the line to it of the site on its own rank."""
+
+    def __init__(
+        self, group: MPI.Intracomm, server: AsyncServer, after_push: Callable[[], object]
+    ) -> None:
+        self._group, self._server, self._after_push = group, server, after_push
+        count, sites = len(server.weights), range(group.size)
+        self._pushes = [np.empty(count + 3) for _ in sites]
+        self._answers = [np.empty(count + 1) for _ in sites]
+        self._sends, self._receives = ([MPI.Request() for _ in sites] for _ in range(2))
+        self._working = set(sites)
+        self._own_pushes: queue.SimpleQueue[Tensor] = queue.SimpleQueue()
+        self._own_answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
+        self._serving = ThreadPoolExecutor(1).submit(self._serve)
+        self._serving.add_done_callback(lambda _: self._own_answers.put(None))
+
+    def ask(self, push: Tensor | None) -> Answer:
+        if push is not None:
+            self._own_pushes.put(push.cpu())
+        if (answer := self._own_answers.get()) is None:
+            raise self._serving.exception() or RuntimeError("the server ended early")
+        return answer
+
+    def join(self) -> None:
+        self._serving.result()
+
+    def _serve(self) -> None:
+        for site in range(self._group.size):
+            self._answer(site)
+        while self._working:
+            take_knocks(self._group)
+            arrived = MPI.Request.Testsome(self._receives) or []
+            for site in arrived:
+                self._hear(site, torch.from_numpy(self._pushes[site]))
+            with contextlib.suppress(queue.Empty):
+                self._hear(0, self._own_pushes.get(timeout=0 if arrived else _POLL_S))
+        MPI.Request.Waitall(self._sends)
+
+    def _hear(self, site: int, push: Tensor) -> None:
+        for answered in self._server.hear(site, push):
+            self._answer(answered)
+        self._after_push()
+
+    def _answer(self, site: int) -> None:
+        self._sends[site].Wait()  # at once: the site has had its last answer, and pushed since
+        number, answer = self._server.next_push(site), self._answers[site]
+        answer[:-1], answer[-1] = self._server.weights.numpy(), _DONE if number is None else number
+        if number is None:
+            self._working.remove(site)
+        if site == 0:
+            self._own_answers.put(answer)
+            return
+        self._sends[site] = self._group.Isend(answer, site, _DATA)
+        if number is not None:
+            self._receives[site] = self._group.Irecv(self._pushes[site], site, _DATA)

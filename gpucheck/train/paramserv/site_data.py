@@ -1,0 +1,148 @@
+"""A site's samples for the parameter server: rows of a file, a built-in data set, or a task's."""
+
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gpucheck.model.errors import InputError
+from gpucheck.train.arrays import Indices
+from gpucheck.train.clients.task import CROSS_ENTROPY, Loss, call_task
+from gpucheck.train.config.local_paths import with_local_paths
+from gpucheck.train.data.datasets import read_tensors
+from gpucheck.train.data.rows import Rows, Share
+from gpucheck.train.data.samples import Samples, Tensors
+from gpucheck.train.pytorch.models import build_model
+from gpucheck.train.sites.settings import SITE, ParamservSettings
+from gpucheck.train.sites.site import Place, read_file, source_of
+from gpucheck.train.sites.site_schema import Holding, SiteSchema, Source
+
+MAX_CLASSES = 100_000
+MAX_DENSE_FEATURES, MAX_DENSE_VALUES = 1_000_000, 2**31
+
+
+class Material(NamedTuple):
+    model: nn.Module
+    loss: Loss
+    train: Samples
+    train_rows: Indices  # this site's share of them
+    test: Samples | None
+    test_rows: Indices
+
+
+class FileData:
+    def __init__(
+        self, settings: ParamservSettings, place: Place, beat: Callable[[], object]
+    ) -> None:
+        self._settings, self._place = settings, place
+        self._train = read_file(
+            settings, "train_data", place, place.share_of(settings.train_data), beat
+        )
+        train = source_of(self._train, settings.train_data, classes=self._check(self._train))
+        # Whole, since under ASP and SBP the server tests alone.
+        self._test, self._test_rows, test = None, np.arange(0), None
+        if settings.eval_data:
+            self._test = rows = read_file(settings, "eval_data", place, Share(), beat)
+            self._test_rows = _numbers(len(rows.labels), place.share_of(settings.eval_data))
+            counts = {"classes": self._check(rows), "rows": len(self._test_rows)}
+            test = source_of(rows, settings.eval_data, **counts)
+        self.holding = Holding(site=place.name, train=train, eval=test)
+
+    def material(self, schema: SiteSchema, device: torch.device) -> Material:
+        is_regression = self._settings.loss == "squared_error"
+        outputs = 1 if is_regression else max(2, schema.classes)
+        train = self._tensors(self._train, schema, device)
+        return Material(
+            build_model(self._settings.model, (schema.width,), outputs),
+            _squared_error if is_regression else CROSS_ENTROPY,
+            train,
+            np.arange(len(train)),
+            self._tensors(self._test, schema, device) if self._test else None,
+            self._test_rows,
+        )
+
+    def _check(self, rows: Rows) -> int:
+        """Gives the number of classes."""
+        rows.refuse(rows.has_value(np.isnan), "a value is missing, which only XGBoost can take")
+        if self._settings.loss == "squared_error":
+            return 0
+        rows.read_minus_one_as_zero()
+        rows.refuse(
+            (rows.labels % 1 != 0) | (rows.labels < 0) | (rows.labels >= MAX_CLASSES),
+            f"its label is not a class from 0 to {MAX_CLASSES - 1:,}; "
+            "for regression, set loss: squared_error",
+        )
+        return 1 + int(rows.labels.max(initial=0))
+
+    def _tensors(self, rows: Rows, schema: SiteSchema, device: torch.device) -> Tensors:
+        if schema.width > MAX_DENSE_FEATURES or len(rows.labels) * schema.width > MAX_DENSE_VALUES:
+            raise InputError(
+                f"{rows.path}: with {schema.width:,} features it is over the parameter server's "
+                f"limit of {MAX_DENSE_FEATURES:,} features and {MAX_DENSE_VALUES:,} values"
+            )
+        rows.widen(schema.width)
+        inputs = torch.from_numpy(rows.features.toarray() if rows.is_sparse else rows.features)
+        targets = torch.from_numpy(rows.labels)
+        is_regression = self._settings.loss == "squared_error"
+        return Tensors(inputs, targets if is_regression else targets.long(), device)
+
+
+class SampleData:
+    def __init__(self, settings: ParamservSettings, place: Place, device: torch.device) -> None:
+        self._name, local = settings.model, with_local_paths(settings, place.name)
+        self._model: nn.Module | None = None
+        self._loss: Loss = CROSS_ENTROPY
+        self._train: Samples
+        self._test: Samples
+        if settings.task:
+            given = msgspec.to_builtins(local) | {"site": place.name}
+            made = call_task(settings.task, given, device)
+            self._model, self._loss = made["model"], made["loss"]
+            self._train, self._test = made["train_data"], made["test_data"]
+            width = sum(tensor.numel() for tensor in made["model"].parameters())
+        else:
+            train, test = read_tensors(str(settings.data_set), str(local.data_dir))
+            self._train, self._test = Tensors(*train, device), Tensors(*test, device)
+            self._shape, width = tuple(train[0].shape[1:]), train[0][0].numel()
+        train_path = settings.train_data or settings.data_dir
+        test_path = settings.eval_data or train_path
+        self._train_rows = _numbers(len(self._train), place.share_of(train_path))
+        self._test_rows = _numbers(len(self._test), place.share_of(test_path))
+        origin = f"the data of {settings.task or settings.data_set}"
+        self.holding = Holding(
+            site=place.name,
+            train=_source(origin, train_path, self._train, self._train_rows, width),
+            eval=_source(origin, test_path, self._test, self._test_rows, width),
+        )
+
+    def material(self, schema: SiteSchema, device: torch.device) -> Material:
+        model = self._model
+        if model is None:
+            model = build_model(self._name, self._shape, schema.classes)
+        return Material(
+            model, self._loss, self._train, self._train_rows, self._test, self._test_rows
+        )
+
+
+def _source(origin: str, path: str | None, samples: Samples, own: Indices, width: int) -> Source:
+    labels = np.zeros(len(samples), np.int64) if samples.labels is None else samples.labels
+    return Source(
+        path=origin,
+        is_private=SITE in (path or ""),
+        rows=len(own),
+        checksum=zlib.crc32(labels.tobytes()),
+        width=width,
+        classes=1 + int(labels.max()),
+    )
+
+
+def _numbers(count: int, share: Share) -> Indices:
+    return np.arange(share.first, count, share.of)
+
+
+def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    return (outputs[:, 0] - targets).square()

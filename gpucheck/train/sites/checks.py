@@ -1,0 +1,101 @@
+"""Whether a plan leaves a site's rows out, and whether the config's device agrees with it."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.plan import Plan
+from gpucheck.model.training import Round, Site
+from gpucheck.planner.devices import visibility
+from gpucheck.train.sites.settings import XgboostSettings
+
+_LEAST_USED_SHARE = 0.1
+_DIVERGED_FACTOR = 10
+
+
+def of_sites(finding: Finding, sites: list[str]) -> Finding:
+    return replace(finding, summary=f"site {' or '.join(sites)}: {finding.summary}")
+
+
+def check_homes(
+    plan: Plan | None, homes: Mapping[str, str | None], findings: list[Finding]
+) -> Iterator[Finding]:
+    planned = {host.name for host in plan.hosts} if plan else set()
+    for site, home in homes.items():
+        if home not in planned:
+            why = [f.summary for f in findings if f.is_problem and home in (*f.left_out, *f.hosts)]
+            summary = f"site {site} has no healthy device, and training cannot go on without it"
+            fix = "Mend its host, or take the site out of the config"
+            yield Finding(Cause.SITE_LOST, "fail", [home] if home else [], summary, why[:8], fix)
+
+
+def check_cut_off(homes: Mapping[str, str], findings: list[Finding]) -> Iterator[Finding]:
+    gone = {name for own in findings if own.is_problem and not own.gpu for name in own.left_out}
+    for site, home in homes.items():
+        if home in gone:
+            summary = f"site {site} can no longer be reached, which ended the run"
+            yield Finding(Cause.SITE_LOST, "fail", [home], summary)
+
+
+def check_losses(history: list[Round]) -> Iterator[Finding]:
+    losses = [own.metrics["train_loss"] for own in history if "train_loss" in own.metrics]
+    if losses and losses[-1] > _DIVERGED_FACTOR * losses[0] > 0:
+        summary = f"training diverged: the loss rose from {losses[0]:.3g} to {losses[-1]:.3g}"
+        fix = "Lower learning_rate, or scale the features"
+        yield Finding(Cause.UPDATE_NOT_FINITE, "warn", [], summary, fix=fix)
+
+
+def check_numbering(findings: list[Finding], *, has_spares: bool) -> Iterator[Finding]:
+    """Without names, a device that is left out would shift every later site to another's file."""
+    gone = [
+        finding
+        for finding in findings
+        if finding.is_problem and finding.left_out and not (has_spares and finding.gpu)
+    ]
+    if gone:
+        yield Finding(
+            Cause.SITE_LOST,
+            "fail",
+            list(dict.fromkeys(name for finding in gone for name in finding.left_out)),
+            "a site has no healthy device, and training cannot go on without its rows",
+            [finding.summary for finding in gone[:8]],
+            "Mend it. With a `sites:` map, a site can take any healthy GPU of its host",
+        )
+
+
+def check_pushes(sites: list[Site]) -> Iterator[Finding]:
+    most = max((site.pushes or 0 for site in sites), default=0)
+    for site in sites:
+        if site.late_pushes and (site.pushes or 0) < _LEAST_USED_SHARE * most:
+            summary = (
+                f"site {site.name} was nearly always late, so the model has seen little of its "
+                f"rows: SBP used {site.pushes} of its pushes, and {most} of another's"
+            )
+            fix = "Use ASP or BSP, or runtime_balancing that gives it no more steps than the others"
+            yield Finding(Cause.SITE_UNUSED, "warn", [site.host], summary, fix=fix)
+
+
+def device_conflict(settings: XgboostSettings, plan: Plan, hosts: Mapping[str, Host]) -> str | None:
+    if (asked := settings.asked_device) is None:
+        return None
+    for own, uuid in plan.placements():
+        visible = [gpu.uuid for gpu in visibility(hosts[own.name].known).gpus]
+        planned = f"cuda:{visible.index(uuid)}" if uuid else "cpu"
+        if asked not in (planned, planned.partition(":")[0]):
+            hint = "; CUDA_VISIBLE_DEVICES= asks for CPUs" * (asked == "cpu")
+            return (
+                f"params.device: {asked} conflicts with the plan, which has a site on {planned} "
+                f"of {own.name}. Leave it out, and each site uses its planned device{hint}"
+            )
+    return None
+
+
+def config_notices(settings: XgboostSettings, plan: Plan) -> Iterator[str]:
+    if settings.params.get("tree_method") == "gpu_hist":
+        where = "on the planned GPUs" if plan.uniform_gpus else "on CPUs, as the plan has no GPU"
+        yield f"params.tree_method: gpu_hist is read as hist, {where}"
+    if "auc" in str(settings.params.get("eval_metric")) and plan.ranks > 1:
+        yield "params.eval_metric: XGBoost averages the sites' own AUCs, which is approximate"

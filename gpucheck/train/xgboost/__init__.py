@@ -1,0 +1,1 @@
+"""`mode: xgboost`: fixed sites grow one forest together with XGBoost."""

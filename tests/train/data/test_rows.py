@@ -1,0 +1,114 @@
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpucheck.model.errors import InputError
+from gpucheck.train.data.rows import Share, read_rows
+from gpucheck.train.sites.site import source_of
+from gpucheck.train.sites.site_schema import Holding, SiteSchema
+from gpucheck.train.xgboost.params import check_labels
+
+
+def read(text, name="rows.txt", label_column=None, share=(0, 1)):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_rows(f"{folder}/{name}", Share(*share), label_column, lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("text", "label_column"),
+    [
+        ("1,2.5,3\n0,4,5\n", None),
+        ("\ufeffLabel,a,b\r\n1, 2.5, 3\r\n\r\n0,4,5\r\n,,\r\n", None),
+        ('"","a","b","target"\r"1","2.5",3,TRUE\r"2",4,5,FALSE', None),
+        ("# made by hand\n2.5,3,1\n4,5e0,0", -1),
+        ("a,outcome,b\n2.5,1,3\n4,0,5", "outcome"),
+        ("# a,b,target\n2.5,3,1\n4,5,0", None),
+        ("y;a;b\n1;2,5;3\n0;4;5\n;;", None),
+        ("y\ta\tb\n1\t2.5\t3\n0\t4\t5", None),
+        ("0,1,class\n2.5,3,1\n4,5,0", None),
+        ("\ufeff+1 0:2.5 1:3 # first, of two\r\n\r\n0\t0:4  1:5 ", None),
+    ],
+)
+def test_ways_of_saving_the_same_rows(text, label_column):
+    rows = read(text, label_column=label_column)
+    features = rows.features.toarray() if rows.is_sparse else rows.features
+    assert (features.tolist(), rows.labels.tolist()) == ([[2.5, 3], [4, 5]], [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "rows.txt has no rows"),
+        ("y,a\n", "rows.txt has no rows"),
+        ("1,2\n" * 6000 + "\n1,two\n", ":6002: could not convert string 'two'"),
+        ("1,2,3\n1,2\n1,2,3", ":2: it has 2 columns"),
+        ("1,x,3\n1,2,3", ":1: could not convert"),
+        ("1,2\n,3", ":2: its label is missing"),
+        ("1,2\n#N/A,3", ":2: its label is missing"),
+        ("x,y,z,price\n1,2,3,4", "Set label_column"),
+        ("0,1,2,3\n1,2,3,4", "Set label_column"),
+        ("1,2\n1,1e99", ":2: a value is infinite"),
+        ("y\ta\n1\t2,5", ":2: it has 3 columns"),
+        ("a,b\n1,2", ":1: which of a, b is the label"),
+        ("y,a,a\n1,2,3", ":1: expected features, each with a name of its own"),
+        ("1 1:1\n1 1:\n", ":2: expected LABEL INDEX:VALUE"),
+        ("1 1:1\n1 2:1 1:1\n", ":2: expected LABEL INDEX:VALUE"),
+        ("1 1:1\n1 2:inf\n", ":2: a value is infinite"),
+        ("1 99999999:1", ":1: a feature's number is not below the limit"),
+        (b"1 1:1\n\xff", ":2: this is not UTF-8"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_bad_file_is_named_with_its_line(text, words):
+    with pytest.raises(InputError, match=words):
+        read(text)
+
+
+@settings(max_examples=60)
+@given(st.text(st.sampled_from('01:,. -e"#\n\ray'), max_size=30), st.integers(1, 3))
+def test_any_text_is_refused_or_split_without_loss(text, sites):
+    try:
+        whole = read(text)
+    except InputError:
+        return
+    shares = [read(text, share=(site, sites)) for site in range(sites)]
+    assert sorted(line for own in shares for line in own.lines) == whole.lines.tolist()
+    assert [own.features.shape[0] for own in shares] == [len(own.lines) for own in shares]
+
+
+def schema_of(*tables):
+    sources = [source_of(rows, "{site}") for rows in tables]
+    return SiteSchema([Holding(site=str(n), train=own, eval=None) for n, own in enumerate(sources)])
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ("b,a,y\n1,2,1", "column a is b in the other"),
+        ("1,2,1", "one has no header"),
+        ("1,2", "they have 2 and 1 features"),
+        ("1 1:1", "one is CSV and one is LIBSVM"),
+        ("a,b,y\n1,2,-1", "some labels are -1 and 1"),
+    ],
+)
+def test_sites_whose_files_mean_different_things(other, words):
+    first, second = read("a,b,y\n2,NA,0"), read(other)
+    np.testing.assert_equal(first.features, [[2, np.nan]])
+    second.read_minus_one_as_zero()
+    with pytest.raises(InputError, match=words):
+        schema_of(first, second)
+
+
+def test_the_checksum_covers_the_header():
+    assert read("y,a\n1,2").checksum != read("a,y\n1,2").checksum
+
+
+@pytest.mark.parametrize("objective", ["binary:logistic", "multi:softmax"])
+def test_a_label_that_the_objective_cannot_take(objective):
+    with pytest.raises(InputError, match=f":2: {objective} needs a label"):
+        check_labels(read("1,2\n2,2"), {"objective": objective, "num_class": 2})

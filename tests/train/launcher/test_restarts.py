@@ -1,0 +1,42 @@
+import os
+
+import pytest
+
+from gpucheck.checks.job.launch import check_fault
+from gpucheck.model.errors import InputError
+from gpucheck.model.job import JobFault
+from gpucheck.train.config.settings import Settings
+from gpucheck.train.launcher.blame import Blame
+from gpucheck.train.launcher.run_folder import RunFolder, find_resumable, make_run_folder
+from tests.builders import host, plan_for
+
+
+def test_work_that_ends_a_second_device_clears_the_first():
+    blame, hosts = Blame(), [host(gpus=3)]
+    plan = plan_for(hosts)
+
+    def fails(rank, stage):
+        fault = JobFault(kind="rank-died", stage=stage, hosts=["a"], rank=rank)
+        finding = check_fault(fault, plan, hosts)
+        if not blame.follows_the_work(finding, fault):
+            blame.fault(finding, fault, plan, {"a": hosts[0]})
+        return [(one.id, one.gpu) for one in blame.findings]
+
+    assert fails(0, "round 1, client 4") == [("rank-died", "0000:02:00.0")]
+    assert len(fails(1, "round 3, client 9")) == 2
+    assert fails(2, "round 3, client 9") == [("rank-died", "0000:02:00.0"), ("client-failed", None)]
+
+
+def test_an_earlier_run_is_neither_resumed_unasked_nor_changed_before_training(tmp_path):
+    settings = Settings(log_path=str(tmp_path))
+    earlier = RunFolder(make_run_folder(settings), settings)
+    earlier.checkpoint.touch()
+    os.utime(earlier.path / "config.yml", (0, 0))
+    RunFolder(make_run_folder(settings), settings)
+    with pytest.raises(InputError, match=f"give --resume {earlier.path}$"):
+        find_resumable("latest", settings)
+
+    resumed = RunFolder(earlier.path, Settings(rounds=7))
+    assert "rounds: 1000" in (earlier.path / "config.yml").read_text()
+    resumed.take_over()
+    assert "rounds: 7" in (earlier.path / "config.yml").read_text()

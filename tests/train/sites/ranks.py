@@ -1,0 +1,56 @@
+"""Real sites in the ranks of one mpirun, without agents, so that torch is loaded once for all."""
+
+import json
+import os
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
+
+import msgspec
+from mpi4py import MPI
+
+from gpucheck.collectives.mpi import MpiCommunicator
+from gpucheck.runtime.protocol import messages
+from gpucheck.runtime.protocol.file_transfer import Outbox
+from gpucheck.train import protocol
+from gpucheck.train.config.file import Config
+from gpucheck.train.file_names import CHECKPOINT_FILE
+from gpucheck.train.sites.rank import SiteRank
+
+WORLD = MPI.COMM_WORLD
+
+
+def train(job, ranks=3, checkpoint=None):
+    """Every rank gets the same result, so that all pass or fail together."""
+    config = Config(json.dumps(job, default=str), "job.yml", [])
+    config.refuse_mistakes()
+    names = list(job.get("sites") or map(str, range(ranks)))
+    order = protocol.TrainOrder(config.job.settings, [], [], 1, names, "127.0.0.1")
+    work = messages.Job("mpi", ranks, dict.fromkeys(range(ranks)), ranks, None, None)
+    group, events, files = WORLD.Split(WORLD.rank < ranks), [], {}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.dict(os.environ, {messages.SESSION_FOLDER_VARIABLE: folder}),
+        patch.object(Outbox, "put", lambda _, name, data: files.setdefault(name, []).append(data)),
+    ):
+        if checkpoint:
+            Path(folder, CHECKPOINT_FILE).write_bytes(checkpoint)
+        if WORLD.rank < ranks:
+            context = Mock(job=work, report=events.append)
+            context.connect = lambda comm: nullcontext(MpiCommunicator(comm, over_tcp=False))
+            SiteRank(context, order, group).run()
+    events = [event for own in WORLD.allgather(events) for event in own]
+
+    def heard(kind):
+        return [event for event in events if isinstance(event, kind)]
+
+    return SimpleNamespace(
+        history=[msgspec.to_builtins(event.result) for event in heard(protocol.RoundDone)],
+        mishaps=[event.mishap for event in heard(protocol.Validated) if event.mishap],
+        notices=[event.finding for event in heard(protocol.Noticed)],
+        done=heard(protocol.SiteDone),
+        stopped=heard(protocol.Stopped),
+        files=WORLD.bcast(files),
+    )
