@@ -8,7 +8,8 @@ import numpy as np
 from mpi4py import MPI
 
 from gpucheck.collectives import validation
-from gpucheck.collectives.call import Call, chunk_count, chunks, in_place_addresses
+from gpucheck.collectives.call import Call
+from gpucheck.collectives.chunks import chunk_count, chunks, in_place_addresses
 from gpucheck.collectives.communicator import Communicator
 from gpucheck.collectives.mpi import gather_numbers
 from gpucheck.collectives.table import COLLECTIVES
@@ -66,12 +67,12 @@ class Benchmark:
                 return  # an endless run would otherwise never get to fail
 
     def _is_enough(self, row: Row) -> bool:
-        """Every rank has the same row. At a small size, a slow operation is only noise."""
+        """Whether the row is slow enough to end the sweep early. Small sizes are too noisy."""
         quicker_s = min(measured.time_us for measured in row.placements) / 1e6
         return row.size_bytes >= MIB and quicker_s >= (self._sweep.enough_s or math.inf)
 
     def _connect(self, case: Case) -> None:
-        """The first operation opens connections; the second shows how long others will take."""
+        """Run the collective to open its connections, and again to learn its pace."""
         self._announce(f"the first {self._collective.name}", None)
         size_bytes = min(self._sweep.min_bytes, _PACING_BYTES)
         self._learn_pace(case, size_bytes)
@@ -105,37 +106,39 @@ class Benchmark:
         )
 
     def _measure(self, case: Case, size_bytes: int, *, in_place: bool) -> Measurement:
-        sweep, comm = self._sweep, self._comm
+        sweep, comm, collective = self._sweep, self._comm, self._collective
         untimed = 1 if in_place else 1 + sweep.warmup_iterations
         self._expect(size_bytes, untimed + sweep.loop.operations + 1)
         most = min(sweep.loop.iterations * sweep.loop.fused, _MAX_OFFSETS)
         calls = self._calls(case, size_bytes, in_place=in_place, most=most)
         self._time_s(calls[:1], Loop(untimed))
-        own_s = self._time_s(calls, sweep.loop)
+        local_s = self._time_s(calls, sweep.loop)
         self._world.Barrier()  # or checking on one rank would take a core from another's timing
 
-        rounds = sweep.check_rounds if validation.is_checkable(comm, calls[0]) else 0
+        rounds = sweep.check_rounds if validation.is_checkable(comm, collective, calls[0]) else 0
         as_graph = sweep.loop.graph_launches > 0
-        own_wrong = 0
+        local_wrong = 0
         for done in range(rounds):
             if done % _CHECKS_PER_STEP == 1:
                 self._expect(size_bytes, _CHECKS_PER_STEP)
-            found = validation.count_wrong(comm, calls[0], next(self._seeds), as_graph=as_graph)
-            own_wrong = own_wrong or found
-        seconds, wrong = gather_numbers(self._world, [own_s, own_wrong]).T
+            found = validation.count_wrong(
+                comm, collective, calls[0], next(self._seeds), as_graph=as_graph
+            )
+            local_wrong = local_wrong or found
+        seconds, wrong = gather_numbers(self._world, [local_s, local_wrong]).T
         self._pace = size_bytes, float(seconds.max())
         time_s = float(_OVER_RANKS[sweep.average](seconds))
         algbw_gb_s = self._total_bytes(calls[0]) / time_s / 1e9
         return Measurement(
             time_us=time_s * 1e6,
             algbw_gb_s=algbw_gb_s,
-            busbw_gb_s=algbw_gb_s * self._collective.bus_factor(comm.size),
+            busbw_gb_s=algbw_gb_s * collective.bus_factor(comm.size),
             wrong=int(wrong.sum()) if rounds else None,
             wrong_ranks=wrong.nonzero()[0].tolist(),
         )
 
     def _calls(self, case: Case, size_bytes: int, *, in_place: bool, most: int) -> list[Call]:
-        """Each iteration moves on through the buffers, so that no cache flatters it."""
+        """Make calls at successive offsets in the buffers, so that no cache speeds them up."""
         collective, comm = self._collective, self._comm
         width_bytes = DATA_TYPES[case.dtype].width_bytes
         count = chunk_count(collective, size_bytes, width_bytes, comm.size)
@@ -146,15 +149,15 @@ class Benchmark:
 
         send, receive = self._send, self._receive
         if in_place:
-            own_chunk = receive + comm.rank * count * width_bytes
-            send, receive = in_place_addresses(collective, receive, own_chunk)
+            rank_chunk = receive + comm.rank * count * width_bytes
+            send, receive = in_place_addresses(collective, receive, rank_chunk)
         return [
-            Call(collective, case, send + shift, receive + shift, count, in_place)
+            Call(case, send + shift, receive + shift, count, in_place)
             for shift in (offset * stride_bytes for offset in range(offsets))
         ]
 
     def _touch(self, size_bytes: int) -> None:
-        """Page faults belong outside the timed loop, and all at once they delay the first row."""
+        """Fault in the pages that the next size needs, outside the timed loop."""
         words = -(-(size_bytes - self._touched_bytes) // _ZEROS.itemsize)
         if words > 0:
             for buffer in (self._send, self._receive):
@@ -165,5 +168,5 @@ class Benchmark:
         return call.chunk_bytes * chunks(self._collective, self._comm.size)
 
     def _time_s(self, calls: list[Call], loop: Loop) -> float:
-        operations = [self._comm.bind(call) for call in calls]
+        operations = [self._comm.bind(self._collective, call) for call in calls]
         return seconds_per_operation(self._comm, self._world.Barrier, operations, loop)

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from gpucheck.collectives.call import Call
-from gpucheck.collectives.table import Launch
+from gpucheck.collectives.launches import Launch
+from gpucheck.collectives.table import Collective
 from gpucheck.device.base import Device
 
 
@@ -18,24 +19,16 @@ class Communicator(Protocol):
     def device(self) -> Device: ...
 
     def fitting_bytes(self, free_bytes: int) -> int:
-        """The largest size that leaves room for two buffers and the library's own."""
+        """Return the largest size that leaves room for two buffers and the library's own."""
 
-    def bind(self, call: Call) -> Launch:
+    def bind(self, collective: Collective, call: Call) -> Launch:
         """Do all the argument handling now, so that none is left for the timed loop."""
 
     def fuse(self, launches: Sequence[Launch]) -> Launch:
-        """Several operations as one NCCL group."""
+        """Combine several operations into one NCCL group."""
 
     def capture(self, launches: Iterable[Launch]) -> Launch:
-        """The operations as a CUDA graph."""
+        """Record the operations as a CUDA graph."""
 
     def wait(self) -> None:
         """Return once everything launched has finished."""
-
-
-def in_turn(*launches: Launch) -> Launch:
-    def launch_all() -> None:
-        for launch in launches:
-            launch()
-
-    return launch_all

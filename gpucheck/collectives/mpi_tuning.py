@@ -20,7 +20,7 @@ _RULES = (
 
 
 def tcp_settings(folder: str, *, rooted: bool) -> dict[str, str]:
-    """To be in the environment before MPI starts."""
+    """Write a rules file in `folder`, and return the variables to set before MPI starts."""
     rules = Path(folder, f"rules-{os.getpid()}")
     # For each collective, on any number of ranks: the default from 0 bytes, then ours.
     entries = (

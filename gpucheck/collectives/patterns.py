@@ -16,7 +16,7 @@ _AVERAGE_TOLERANCE_ULP = 2
 
 
 def random_bits(seed: str, dtype: DataType, count: int) -> Tile:
-    """For data that is only moved, where any bits will do."""
+    """Make input for a collective that only moves data, where any bits will do."""
     return _random(seed, dtype.width_bytes, _tile_length(count))
 
 
@@ -48,13 +48,13 @@ class Reduction:
 
 
 def tolerance_ulp(dtype: DataType, op: str | None, ranks: int) -> int:
-    """NCCL averages floats by first multiplying by 1/ranks, which is exact for a power of two."""
+    """Allow for NCCL's float average, which multiplies by 1/ranks and so may round."""
     is_rounded = op == "avg" and dtype.mantissa_bits is not None and ranks.bit_count() > 1
     return _AVERAGE_TOLERANCE_ULP if is_rounded else 0
 
 
 def encode(values: Tile, dtype: DataType) -> Tile:
-    """The bits of numbers that are zero or positive. NumPy has no bfloat16 or fp8 to do it."""
+    """Convert non-negative numbers to the type's bits, since NumPy has no bfloat16 or fp8."""
     unsigned = f"u{dtype.width_bytes}"
     if dtype.mantissa_bits is None:
         return values.astype(unsigned)
@@ -65,7 +65,7 @@ def encode(values: Tile, dtype: DataType) -> Tile:
 
 
 def _design(dtype: DataType, op: str, ranks: int) -> tuple[int, Tile, int]:
-    """The number of lanes, the values that they draw from, and the other ranks' constant."""
+    """Choose the number of lanes, the values that they draw from, and the other ranks' constant."""
     limit = min(dtype.largest_exact, 2**24)
     if op == "avg" and dtype.mantissa_bits is not None:
         # Powers of two times 1/ranks are exact, two terms have one order, and 1 + 4 fits fp8.

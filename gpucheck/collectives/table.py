@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-if TYPE_CHECKING:
-    from gpucheck.collectives.mpi import MpiCall
-    from gpucheck.collectives.nccl import NcclCall
+from gpucheck.collectives.launches import Launch, in_turn
 
-Launch = Callable[[], object]
+if TYPE_CHECKING:  # they load MPI and CuPy
+    from gpucheck.collectives.mpi_call import MpiCall
+    from gpucheck.collectives.nccl_call import NcclCall
+
 REDUCED = -1  # in place of a rank: the reduction over all of them
 Origins = list[tuple[int, int]]  # for each chunk of the output: a rank, and a chunk of its input
 
@@ -35,7 +36,7 @@ class Collective(NamedTuple):
     exchanges: bool = False  # in place, a rank would receive over what it has still to send
 
 
-def _all_but_own(ranks: int) -> float:
+def _share_of_others(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
@@ -46,7 +47,7 @@ def _from_other_hosts(ranks_here: int, ranks: int) -> float:
 def _mpi_broadcast(c: "MpiCall") -> Launch:
     spread = c.mpi("Bcast", c.receive, *c.chunk, c.root)
     # MPI's broadcast has one buffer, so out of place the root also makes its own copy.
-    return c.in_turn(c.copy_input(), spread) if c.is_root and not c.in_place else spread
+    return in_turn(c.copy_input(), spread) if c.is_root and not c.in_place else spread
 
 
 def _mpi_reduce(c: "MpiCall") -> Launch:
@@ -60,7 +61,7 @@ def _mpi_reduce_scatter(c: "MpiCall") -> Launch:
         return c.averaged(c.mpi("Reduce_scatter", c.send, c.receive, *c.chunk_each, c.op))
     # MPI leaves the result at the start of the buffer; NCCL, in the rank's own chunk.
     reduce = c.mpi("Reduce_scatter", c.send_or_in_place, c.send, *c.chunk_each, c.op)
-    return c.averaged(c.in_turn(reduce, c.copy_input()) if c.rank else reduce)
+    return c.averaged(in_turn(reduce, c.copy_input()) if c.rank else reduce)
 
 
 def _mpi_sendrecv(c: "MpiCall") -> Launch:
@@ -85,7 +86,7 @@ _ROWS = (
         "allreduce",
         "all_reduce",
         "Reduce a buffer over all ranks, onto every rank.",
-        bus_factor=lambda n: 2 * _all_but_own(n),
+        bus_factor=lambda n: 2 * _share_of_others(n),
         origins=lambda rank, n, root: [(REDUCED, 0)],
         nccl=lambda c: partial(c.raw.allReduce, *c.buffers, c.op, c.stream),
         mpi=lambda c: c.averaged(c.mpi("Allreduce", c.send_or_in_place, c.receive, *c.chunk, c.op)),
@@ -116,7 +117,7 @@ _ROWS = (
         "allgather",
         "all_gather",
         "Collect every rank's chunk on every rank.",
-        bus_factor=_all_but_own,
+        bus_factor=_share_of_others,
         origins=lambda rank, n, root: [(peer, 0) for peer in range(n)],
         nccl=lambda c: partial(c.raw.allGather, *c.buffers, c.stream),
         mpi=lambda c: c.mpi("Allgather", c.send_or_in_place, *c.chunk, c.receive, *c.chunk),
@@ -126,7 +127,7 @@ _ROWS = (
         "reducescatter",
         "reduce_scatter",
         "Reduce over all ranks, leaving each one chunk.",
-        bus_factor=_all_but_own,
+        bus_factor=_share_of_others,
         origins=lambda rank, n, root: [(REDUCED, rank)],
         nccl=lambda c: partial(c.raw.reduceScatter, *c.buffers, c.op, c.stream),
         mpi=_mpi_reduce_scatter,
@@ -137,7 +138,7 @@ _ROWS = (
         "alltoall",
         "alltoall",
         "Send a different chunk from every rank to every rank.",
-        bus_factor=_all_but_own,
+        bus_factor=_share_of_others,
         origins=lambda rank, n, root: [(peer, rank) for peer in range(n)],
         nccl=lambda c: c.exchange(to=range(c.size), sources=range(c.size)),
         mpi=lambda c: c.mpi("Alltoall", c.send_or_in_place, *c.chunk, c.receive, *c.chunk),
@@ -161,7 +162,7 @@ _ROWS = (
         "gather",
         "gather",
         "Collect every rank's chunk on the root.",
-        bus_factor=_all_but_own,
+        bus_factor=_share_of_others,
         origins=lambda rank, n, root: [(peer, 0) for peer in range(n)] if rank == root else [],
         nccl=lambda c: c.exchange(to=[c.root], sources=range(c.size) if c.is_root else []),
         mpi=_mpi_gather,
@@ -174,7 +175,7 @@ _ROWS = (
         "scatter",
         "scatter",
         "Send each rank its own chunk of the root's buffer.",
-        bus_factor=_all_but_own,
+        bus_factor=_share_of_others,
         origins=lambda rank, n, root: [(root, rank)],
         nccl=lambda c: c.exchange(to=range(c.size) if c.is_root else [], sources=[c.root]),
         mpi=_mpi_scatter,

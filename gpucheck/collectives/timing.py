@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable
 from itertools import cycle, islice, repeat
 
-from gpucheck.collectives.communicator import Communicator, in_turn
-from gpucheck.collectives.table import Launch
+from gpucheck.collectives.communicator import Communicator
+from gpucheck.collectives.launches import Launch, in_turn
 from gpucheck.model.sweep import Blocking, Loop
 
 _MAX_LISTED = 100_000  # a list is the quickest thing to loop over, but takes memory
@@ -15,7 +15,7 @@ _MAX_LISTED = 100_000  # a list is the quickest thing to loop over, but takes me
 def seconds_per_operation(
     comm: Communicator, barrier: Launch, operations: list[Launch], loop: Loop
 ) -> float:
-    """On this rank: queue everything with no wait in between, then wait once."""
+    """Time the loop on this rank: queue every operation, then wait once."""
     clock, untimed_s = time.perf_counter, 0.0
 
     def untimed_barrier() -> None:

@@ -5,17 +5,19 @@ from functools import lru_cache
 from gpucheck.collectives.call import Call
 from gpucheck.collectives.communicator import Communicator
 from gpucheck.collectives.patterns import Reduction, random_bits, tolerance_ulp
-from gpucheck.collectives.table import REDUCED
+from gpucheck.collectives.table import REDUCED, Collective
 from gpucheck.device.base import Tile
 
 
-def is_checkable(comm: Communicator, call: Call) -> bool:
-    return comm.exchanges_in_place or not (call.in_place and call.collective.exchanges)
+def is_checkable(comm: Communicator, collective: Collective, call: Call) -> bool:
+    return comm.exchanges_in_place or not (call.in_place and collective.exchanges)
 
 
-def count_wrong(comm: Communicator, call: Call, seed: int, *, as_graph: bool = False) -> int:
-    """Every rank calls this with the same seed; each gets the number of its own wrong elements."""
-    collective, case, device = call.collective, call.case, comm.device
+def count_wrong(
+    comm: Communicator, collective: Collective, call: Call, seed: int, *, as_graph: bool = False
+) -> int:
+    """Run the operation once and count this rank's wrong elements. All ranks give the same seed."""
+    case, device = call.case, comm.device
 
     @lru_cache(maxsize=1)  # the answer and this rank's input come from the same one
     def reduction(chunk: int, op: str) -> Reduction:
@@ -37,7 +39,7 @@ def count_wrong(comm: Communicator, call: Call, seed: int, *, as_graph: bool = F
         for chunk in range(comm.size if collective.sends_chunks else 1):
             device.fill(call.send + chunk * call.chunk_bytes, call.count, data(comm.rank, chunk))
 
-    launch = comm.bind(call)
+    launch = comm.bind(collective, call)
     if as_graph:
         launch = comm.capture([launch])
     launch()

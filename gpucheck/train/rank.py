@@ -74,10 +74,9 @@ class TrainRank:
     def _all_reduce_is_right(self, comm: Communicator, group: MPI.Intracomm) -> bool:
         self.begin("the checked all-reduce", "connecting")
         send, receive = (comm.device.allocate(8 * _CHECKED_ELEMENTS) for _ in range(2))
-        call = Call(
-            COLLECTIVES["allreduce"], Case("double", "sum"), send, receive, _CHECKED_ELEMENTS
-        )
-        if wrong := int(gather_numbers(group, [validation.count_wrong(comm, call, seed=0)]).sum()):
+        call = Call(Case("double", "sum"), send, receive, _CHECKED_ELEMENTS)
+        wrong_here = validation.count_wrong(comm, COLLECTIVES["allreduce"], call, seed=0)
+        if wrong := int(gather_numbers(group, [wrong_here]).sum()):
             reason = f"the checked all-reduce got {wrong} values wrong"
             self._emit(protocol.Stopped(Cause.WRONG_VALUES, reason))
         return not wrong

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucheck.collectives.call import chunk_count
+from gpucheck.collectives.chunks import chunk_count
 from gpucheck.collectives.patterns import PERIOD, Reduction, encode, random_bits
 from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.device.host import HostDevice

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpucheck.collectives import timing
-from gpucheck.collectives.communicator import in_turn
+from gpucheck.collectives.launches import in_turn
 from gpucheck.model.sweep import Blocking, Loop
 
 

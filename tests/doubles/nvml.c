@@ -5,7 +5,7 @@ enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, TOO_SMALL = 7, LOST = 15, U
 enum { HANG_AT_INIT = -1 };
 typedef unsigned long long u64;
 
-/* Some faults show only under load, in a "trial", or only later, in a "reread". */
+/* Some faults show only under load, in a "trial", or only later, in "counters". */
 static int is_in(const char *module) {
     char words[4096] = {0};
     FILE *file = fopen("/proc/self/cmdline", "r");
@@ -16,7 +16,7 @@ static int is_in(const char *module) {
 
 /* Every card has old errors, which are no fault. */
 static unsigned counter(Gpu *gpu, const char *fault) {
-    return 5000 + (has(gpu, fault) && is_in("runtime.reread")) * 100000;
+    return 5000 + (has(gpu, fault) && is_in("agent.counters")) * 100000;
 }
 
 #define IF_DATACENTRE(gpu) (has(gpu, "unsupported") || has(gpu, "geforce") ? NOT_SUPPORTED : OK)
@@ -37,7 +37,7 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **handle) {
     Gpu *gpu = *handle = &gpus[index];
     if (has(gpu, "hang")) hang();
-    if (has(gpu, "falls-off") && is_in("runtime.reread")) return LOST;
+    if (has(gpu, "falls-off") && is_in("agent.counters")) return LOST;
     if (has(gpu, "crash")) abort();
     if (has(gpu, "forbidden")) return NO_PERMISSION;
     return has(gpu, "lost") ? LOST : has(gpu, "lost-unknown") ? UNKNOWN : OK;
@@ -133,7 +133,7 @@ int nvmlDeviceGetRepairStatus(Gpu *gpu, unsigned version_channel_tpc[3]) {
 }
 /* Only the older name. Under load, every card is at its power cap. */
 int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu *gpu, u64 *reasons) {
-    *reasons = is_in("runtime.trial") ? 0x4 | has(gpu, "throttles") * 0x48 : 0x1;
+    *reasons = is_in("agent.trial") ? 0x4 | has(gpu, "throttles") * 0x48 : 0x1;
     *reasons |= has(gpu, "power-brake") * 0x88;
     return OK;
 }
@@ -150,7 +150,7 @@ int nvmlDeviceGetCurrPcieLinkWidth(Gpu *gpu, unsigned *lanes) {
     return *lanes = has(gpu, "narrow") ? 4 : has(gpu, "x8") ? 8 : 16, OK;
 }
 int nvmlDeviceGetCurrPcieLinkGeneration(Gpu *gpu, unsigned *generation) {
-    return *generation = is_in("runtime.trial") && !has(gpu, "gen1") ? 3 : 1, OK;
+    return *generation = is_in("agent.trial") && !has(gpu, "gen1") ? 3 : 1, OK;
 }
 int nvmlDeviceGetPcieReplayCounter(Gpu *gpu, unsigned *count) { return *count = counter(gpu, "replaying"), OK; }
 int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, void *info) {

@@ -43,8 +43,8 @@ def _try_gpu(order: TrialOrder) -> None:
     child.begin("a one-rank NCCL all-reduce")
     with nccl.explained_errors():
         comm = nccl.NcclCommunicator(device, 1, 0, nccl.new_unique_id())
-        call = Call(COLLECTIVES["allreduce"], Case("float", "sum"), send, receive, _ELEMENTS)
-        if wrong := validation.count_wrong(comm, call, seed=0):
+        call = Call(Case("float", "sum"), send, receive, _ELEMENTS)
+        if wrong := validation.count_wrong(comm, COLLECTIVES["allreduce"], call, seed=0):
             raise RuntimeError(f"{wrong} of {_ELEMENTS} results are wrong")
     if order.exercise:
         child.publish(_exercise(device, order.index, order.exercise))

@@ -300,7 +300,7 @@ class Copied(Message):
 
 
 class ReadAgainReply(Message):
-    reread: Counters | None
+    counters: Counters | None
     error: str = ""
 
 

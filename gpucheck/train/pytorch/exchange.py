@@ -24,7 +24,7 @@ class Exchange:
         if staged.is_cuda:
             torch.cuda.synchronize()  # NCCL has a stream of its own
         address = staged.data_ptr()
-        self._comm.bind(Call(COLLECTIVES["allreduce"], _SUM, address, address, len(staged), True))()
+        self._comm.bind(COLLECTIVES["allreduce"], Call(_SUM, address, address, len(staged), True))()
         self._comm.wait()
         if staged is not values:
             values.copy_(staged)
