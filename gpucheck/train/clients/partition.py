@@ -9,7 +9,7 @@ import numpy as np
 from gpucheck.model.errors import InputError
 from gpucheck.train.arrays import Indices
 from gpucheck.train.config.settings import MAX_CLIENTS, Settings
-from gpucheck.train.data.tables import Rows
+from gpucheck.train.data.tables import TextRows
 
 
 class Partition:
@@ -53,7 +53,7 @@ def split(settings: Settings, count: int, labels: Indices | None) -> Partition:
     return by_owner(owners, clients)
 
 
-def from_csv(rows: Rows, count: int, path: str) -> Partition:
+def from_csv(rows: TextRows, count: int, path: str) -> Partition:
     if len(rows) != count:
         raise InputError(f"{path} has {len(rows)} rows, for {count} samples")
     numbers: dict[str, int] = {}

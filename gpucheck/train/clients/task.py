@@ -19,7 +19,7 @@ from gpucheck.train.config.settings import Settings
 from gpucheck.train.data.datasets import read_tensors
 from gpucheck.train.data.image_folder import default_side, list_images
 from gpucheck.train.data.samples import Images, Items, Samples, Tensors
-from gpucheck.train.data.tables import Rows, read_table
+from gpucheck.train.data.tables import TextRows, read_table
 from gpucheck.train.pytorch.models import build_model
 from gpucheck.train.pytorch.seeding import seed_everything
 
@@ -27,7 +27,7 @@ CROSS_ENTROPY = partial(nn.functional.cross_entropy, reduction="none")
 _NEEDED, _OPTIONAL = ("model", "train_data", "test_data"), ("loss", "clients")
 
 Loss = Callable[[Any, Tensor], Tensor]
-ClientMap = dict[Any, Any] | Rows | None
+ClientMap = dict[Any, Any] | TextRows | None
 
 
 @dataclass

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from gpucheck.model.errors import InputError
+from gpucheck.train.data.lines import read_bytes
+from gpucheck.train.data.pickles import unpickle_dict
 from gpucheck.train.data.samples import normalised
-from gpucheck.train.data.tables import read_bytes, unpickle_dict
 
 Labelled = tuple[Tensor, Tensor]  # images by channel, row and column; classes
 

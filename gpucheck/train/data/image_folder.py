@@ -8,7 +8,8 @@ import numpy as np
 
 from gpucheck.model.errors import InputError
 from gpucheck.train.arrays import Indices
-from gpucheck.train.data.tables import Rows, read_bytes, read_table
+from gpucheck.train.data.lines import read_bytes
+from gpucheck.train.data.tables import TextRows, read_table
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 _LARGEST_DEFAULT_SIDE = 256
@@ -20,7 +21,7 @@ class Listing(NamedTuple):
 
 
 def list_images(
-    root: Path, train_rows: Rows | None, map_path: str | None
+    root: Path, train_rows: TextRows | None, map_path: str | None
 ) -> tuple[Listing, Listing]:
     """For training, and for testing. A CSV client map lists the training files itself."""
     lists = root / "client_data_mapping"
@@ -56,7 +57,7 @@ def _from_csv(folder: Path, path: Path) -> Listing:
     return _from_rows(folder, rows, str(path))
 
 
-def _from_rows(folder: Path, rows: Rows, path: str) -> Listing:
+def _from_rows(folder: Path, rows: TextRows, path: str) -> Listing:
     for line, row in rows:
         if not row[-1].isdecimal() or len(row[-1]) > 6:
             raise InputError(f"{path}:{line}: the last column, {row[-1]!r}, is not a class number")

@@ -1,117 +1,40 @@
-"""Files that are either a pickle or CSV. Published ones have no extension, so content decides."""
+"""Client maps and device profiles, which are either a pickle or CSV.
 
-import csv
-import io
-import pickle
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+The published files have no extension, so the content decides which.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gpucheck.model.errors import InputError
+from gpucheck.train.data.lines import filled_lines, read_bytes
+from gpucheck.train.data.pickles import unpickle_dict
 
 _PICKLE_STARTS = (b"\x80", b"(d", b"}")
 
-Rows = list[tuple[int, list[str]]]  # each with its line number; the header is left out
+TextRows = list[tuple[int, list[str]]]  # each with its line number; the header is left out
 
 
-def read_table(path: str, columns: int, names: Sequence[str] = ()) -> dict[Any, Any] | Rows:
-    """Where the header has all of `names`, they go after the id, in that order."""
+def read_table(path: str, columns: int, names: Sequence[str] = ()) -> dict[Any, Any] | TextRows:
+    """Read a table of `columns` or more, whose first column is an id.
+
+    If the header has all of `names`, their columns follow the id in that order.
+    """
     data = read_bytes(path)
     if data.startswith(_PICKLE_STARTS):
         return unpickle_dict(data, path)
-    try:
-        rows = list(_rows(data.decode("utf-8-sig")))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is neither a pickle nor CSV in UTF-8: {error}") from None
-    for line, row in rows:
-        if len(row) < columns:
-            raise InputError(f"{path}:{line}: expected {columns} columns, with commas between")
-    has_header = bool(rows) and not _is_number(rows[0][1][-1])
-    if len(rows) == has_header:
+    from gpucheck.train.data.csv_cells import CsvLayout, is_number
+
+    lines = filled_lines(data, path)
+    layout = CsvLayout(lines, columns)
+    rows = list(zip(lines.numbers, lines.parse(layout.texts), strict=True))
+    if is_number(layout.first_row[0]) or is_number(layout.first_row[-1]):
+        return rows
+    if len(rows) == 1:
         raise InputError(f"{path} has no rows")
-    header = [name.lower() for name in rows[0][1]]
-    if names and set(names) < set(header) and all(len(row) == len(header) for _, row in rows):
-        order = [i for i, name in enumerate(header) if name and name not in names][:1]
-        order += map(header.index, names)
-        rows = [(line, [row[i] for i in order]) for line, row in rows]
-    return rows[has_header:]
-
-
-def read_bytes(path: str | Path) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-
-
-def unpickle_dict(data: bytes, path: str | Path) -> dict[Any, Any]:
-    try:
-        loaded = _DataUnpickler(io.BytesIO(data), encoding="latin1").load()
-    except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(f"{path} is not a pickle of plain data: {error}") from None
-    if not isinstance(loaded, dict) or not loaded:
-        raise InputError(f"{path}: expected a pickled dictionary, with entries")
-    return loaded
-
-
-def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True)
-    return ((reader.line_num, [c.strip() for c in row]) for row in reader if "".join(row).strip())
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
-
-
-class _NumberType:
-    """In place of numpy.dtype, whose real one could describe pointers."""
-
-    def __init__(self, code: str, *_: object) -> None:
-        self.dtype = np.dtype(code)
-        if self.dtype.kind not in "biuf":
-            raise pickle.UnpicklingError(f"it holds NumPy values of type {code}")
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
-
-
-def _numbers(raw: str | bytes, kind: _NumberType, shape: Any = -1, order: Any = "C") -> Any:
-    data = raw.encode("latin1") if isinstance(raw, str) else raw
-    return np.frombuffer(data, kind.dtype).reshape(shape, order=order)
-
-
-class _Array:
-    def __init__(self, *_: object) -> None:
-        self._values = np.empty(0)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _, shape, kind, is_fortran, raw = state
-        self._values = _numbers(raw, kind, shape, "F" if is_fortran else "C")
-
-    def __array__(self, dtype: Any = None, copy: object = None) -> Any:
-        return self._values.astype(dtype or self._values.dtype)
-
-
-_STAND_INS = {
-    ("collections", "OrderedDict"): OrderedDict,
-    ("_codecs", "encode"): lambda text, _: text.encode("latin1"),
-    ("numpy", "dtype"): _NumberType,
-    ("numpy", "ndarray"): None,
-    ("numpy", "scalar"): lambda kind, raw: _numbers(raw, kind).item(),
-    ("numpy", "_reconstruct"): _Array,
-    ("numpy", "_frombuffer"): _numbers,
-}
-
-
-class _DataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (key := (module.partition(".")[0], name)) not in _STAND_INS:
-            raise pickle.UnpicklingError(f"it would run {module}.{name}")
-        return _STAND_INS[key]
+    header = [name.lower() for name in layout.first_row]
+    order = list(range(header[:2] == ["", "client_id"], len(header)))  # without pandas' row number
+    if names and set(names) < set(header):
+        ids = [position for position in order if header[position] not in names]
+        order = [min(ids, key=lambda position: not header[position]), *map(header.index, names)]
+    return [(number, [row[position] for position in order]) for number, row in rows[1:]]

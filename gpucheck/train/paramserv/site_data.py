@@ -14,7 +14,7 @@ from gpucheck.train.arrays import Indices
 from gpucheck.train.clients.task import CROSS_ENTROPY, Loss, call_task
 from gpucheck.train.config.local_paths import with_local_paths
 from gpucheck.train.data.datasets import read_tensors
-from gpucheck.train.data.rows import Rows, Share
+from gpucheck.train.data.rows import Rows
 from gpucheck.train.data.samples import Samples, Tensors
 from gpucheck.train.pytorch.models import build_model
 from gpucheck.train.sites.settings import SITE, ParamservSettings
@@ -46,7 +46,7 @@ class FileData:
         # Whole, since under ASP and SBP the server tests alone.
         self._test, self._test_rows, test = None, np.arange(0), None
         if settings.eval_data:
-            self._test = rows = read_file(settings, "eval_data", place, Share(), beat)
+            self._test = rows = read_file(settings, "eval_data", place, slice(None), beat)
             self._test_rows = _numbers(len(rows.labels), place.share_of(settings.eval_data))
             counts = {"classes": self._check(rows), "rows": len(self._test_rows)}
             test = source_of(rows, settings.eval_data, **counts)
@@ -140,8 +140,8 @@ def _source(origin: str, path: str | None, samples: Samples, own: Indices, width
     )
 
 
-def _numbers(count: int, share: Share) -> Indices:
-    return np.arange(share.first, count, share.of)
+def _numbers(count: int, share: slice) -> Indices:
+    return np.arange(count)[share]
 
 
 def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:

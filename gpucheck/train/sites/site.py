@@ -16,7 +16,7 @@ from gpucheck.model.training import Round
 from gpucheck.train import checkpoint
 from gpucheck.train.arrays import State
 from gpucheck.train.config.local_paths import with_local_paths
-from gpucheck.train.data.rows import Rows, Share, read_rows
+from gpucheck.train.data.rows import Rows, read_rows
 from gpucheck.train.sites.settings import SITE, SiteSettings
 from gpucheck.train.sites.site_schema import Holding, SiteSchema, Source
 
@@ -61,8 +61,8 @@ class Place:
     first_address: str
     cores: int
 
-    def share_of(self, path: str | None) -> Share:
-        return Share() if SITE in (path or "") else Share(self.number, self.site_count)
+    def share_of(self, path: str | None) -> slice:
+        return slice(None) if SITE in (path or "") else slice(self.number, None, self.site_count)
 
 
 class Trainer(Protocol):
@@ -80,7 +80,7 @@ class Trainer(Protocol):
 
 
 def read_file(
-    settings: SiteSettings, key: str, place: Place, share: Share, beat: Callable[[], object]
+    settings: SiteSettings, key: str, place: Place, share: slice, beat: Callable[[], object]
 ) -> Rows:
     path = with_local_paths(settings, place.name).paths()[key]
     return read_rows(path, share, settings.label_column, beat)

@@ -92,8 +92,11 @@ def test_a_split_gives_each_sample_one_owner(alpha, low, high):
         b"client_id,computation,communication\n1,10,20\n2,30,40\n3,50,60",
         b'\xef\xbb\xbf1, 10, "20"\r\n2,30,40\r\n\r\n3,50,60\r\n,,\r\n',
         b"Communication,Computation,id\n20,10,1\n40,30,2\n60,50,3",
+        b"id;s;bw\n1;10,0;20\n2;30;40\n3;50;60",
+        b"1\t10\t20\tphone\n2\t30\t40\tphone\n3\t50\t60\ttablet",
+        b",client_id,s,bw\n0,1,10,20\n1,2,30,40\n2,3,50,60",
     ],
-    ids=["pairs", "named", "csv", "untidy", "reordered"],
+    ids=["pairs", "named", "csv", "untidy", "reordered", "semicolons", "tabs", "pandas"],
 )
 def test_device_speeds_in_each_form(tmp_path, data):
     (tmp_path / "speeds").write_bytes(data)
@@ -107,7 +110,9 @@ def test_device_speeds_in_each_form(tmp_path, data):
     ("data", "message"),
     [
         (b"", "no rows"),
-        (b"id;s;bw\n1;2;3", ":1: expected 3 columns"),
+        (b"id s bw\n1 2 3", ":1: expected 3 columns"),
+        (b"id,s,bw\n1,2,3\n2,2,5,3", ":3: it has 4 columns"),
+        (b"1,2,\n2,3,4", ":1: expected an id"),
         (b"id,s,bw\n1,2,3\n2,0,3", ":3: expected an id"),
         ("id,s,bw".encode("utf-16"), "UTF-8"),
         (pickle.dumps([1]), "dictionary"),

@@ -7,16 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpucheck.model.errors import InputError
-from gpucheck.train.data.rows import Share, read_rows
+from gpucheck.train.data.rows import read_rows
 from gpucheck.train.sites.site import source_of
 from gpucheck.train.sites.site_schema import Holding, SiteSchema
 from gpucheck.train.xgboost.params import check_labels
 
 
-def read(text, name="rows.txt", label_column=None, share=(0, 1)):
+def read(text, name="rows.txt", label_column=None, share=slice(None)):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_rows(f"{folder}/{name}", Share(*share), label_column, lambda: None)
+        return read_rows(f"{folder}/{name}", share, label_column, lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,9 @@ def read(text, name="rows.txt", label_column=None, share=(0, 1)):
         ("# a,b,target\n2.5,3,1\n4,5,0", None),
         ("y;a;b\n1;2,5;3\n0;4;5\n;;", None),
         ("y\ta\tb\n1\t2.5\t3\n0\t4\t5", None),
+        ('y, "a, b", c\n1, "2.5", "3"\n"","",""\n0, 4, 5', None),
+        ('"","label","a","b"\n"Mazda RX4",1,2.5,3\n"Valiant",0,4,5', None),
+        ('y,"a;b",c\n+1,2.5,3\n0,4,5', None),
         ("0,1,class\n2.5,3,1\n4,5,0", None),
         ("\ufeff+1 0:2.5 1:3 # first, of two\r\n\r\n0\t0:4  1:5 ", None),
     ],
@@ -45,20 +48,29 @@ def test_ways_of_saving_the_same_rows(text, label_column):
     [
         ("", "rows.txt has no rows"),
         ("y,a\n", "rows.txt has no rows"),
-        ("1,2\n" * 6000 + "\n1,two\n", ":6002: could not convert string 'two'"),
+        ("1,2\n" * 6000 + "\n1,two\n", r":6002: column 1 \(from 0\): 'two' is not a number"),
         ("1,2,3\n1,2\n1,2,3", ":2: it has 2 columns"),
-        ("1,x,3\n1,2,3", ":1: could not convert"),
+        ("1,x,3\n1,2,3", ":1: column 1 .* 'x' is not a number"),
+        ("y,age\n1,2\n0,old", ":3: column age: 'old' is not a number"),
+        ('y,a\n1,2\n0,"1,234"', ":3: column a: '1,234' is not a number"),
+        ("y;a\n1;2,5\n0;1.234", ":3: 1.234 is ambiguous"),
+        ("y;a\n1;1.234,5", ":2: .*1.234,5"),
+        ('1,2\n1,"2\n1,2\n1,2', ":2: a quote is not closed"),
+        ("1,2\n1,2,\n1,2", ":2: it has 3 columns"),
+        ("1;2\n#N/A;3", ":2: its label is missing"),
+        ("#N/A\t3\n1\t2", ":1: its label is missing"),
         ("1,2\n,3", ":2: its label is missing"),
         ("1,2\n#N/A,3", ":2: its label is missing"),
         ("x,y,z,price\n1,2,3,4", "Set label_column"),
         ("0,1,2,3\n1,2,3,4", "Set label_column"),
         ("1,2\n1,1e99", ":2: a value is infinite"),
-        ("y\ta\n1\t2,5", ":2: it has 3 columns"),
+        ("y\ta\n1\t2,5", ":2: column a: '2,5' is not a number"),
         ("a,b\n1,2", ":1: which of a, b is the label"),
         ("y,a,a\n1,2,3", ":1: expected features, each with a name of its own"),
         ("1 1:1\n1 1:\n", ":2: expected LABEL INDEX:VALUE"),
         ("1 1:1\n1 2:1 1:1\n", ":2: expected LABEL INDEX:VALUE"),
         ("1 1:1\n1 2:inf\n", ":2: a value is infinite"),
+        ("1," * 1_000_001 + "1", ":1: it is over the limit"),
         ("1 99999999:1", ":1: a feature's number is not below the limit"),
         (b"1 1:1\n\xff", ":2: this is not UTF-8"),
     ],
@@ -76,9 +88,9 @@ def test_any_text_is_refused_or_split_without_loss(text, sites):
         whole = read(text)
     except InputError:
         return
-    shares = [read(text, share=(site, sites)) for site in range(sites)]
-    assert sorted(line for own in shares for line in own.lines) == whole.lines.tolist()
-    assert [own.features.shape[0] for own in shares] == [len(own.lines) for own in shares]
+    shares = [read(text, share=slice(site, None, sites)) for site in range(sites)]
+    assert sorted(number for rows in shares for number in rows.line_numbers) == whole.line_numbers
+    assert all(rows.features.shape[0] == len(rows.line_numbers) for rows in shares)
 
 
 def schema_of(*tables):
@@ -102,6 +114,26 @@ def test_sites_whose_files_mean_different_things(other, words):
     second.read_minus_one_as_zero()
     with pytest.raises(InputError, match=words):
         schema_of(first, second)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_ways_of_writing_a_missing_value(delimiter):
+    cells = ["1", "", "NA", " n/a ", "#N/A", "NULL", "None", "?", "nan", '""', "7"]
+    np.testing.assert_equal(read(delimiter.join(cells)).features, [[*[np.nan] * 9, 7]])
+
+
+@pytest.mark.parametrize(
+    ("text", "checksum"),
+    [
+        ("1,2.5\r\n\r\n0, 3\r\n", 3131891343),
+        ('\ufeff"",a,y\n0,2,1\n# x\n1,3,0', 1575114960),
+        ('y;"a, b"\n1;2,5', 3043584532),
+        ("# a\ty\n2\t1", 998862902),
+        ("1 0:2 # x\n0 1:3", 2247202367),
+    ],
+)
+def test_the_checksums_that_checkpoints_store_do_not_change(text, checksum):
+    assert read(text).checksum == checksum
 
 
 def test_the_checksum_covers_the_header():
