@@ -10,7 +10,7 @@ from pathlib import Path
 
 import gpucheck
 from gpucheck.model.facts import Mpi, Nccl, Software
-from gpucheck.probes.isolation import Calls, read_isolated
+from gpucheck.probes.isolation.readings import Calls, read_isolated
 
 _CUDA_PACKAGES = re.compile(r"cupy(-cuda\d+x)?|nvidia-(nccl|cuda-nvrtc|cuda-runtime)(-cu\d+)?")
 _NCCL_LOAD_TIMEOUT_S = 60.0  # a large file, often on a network disk

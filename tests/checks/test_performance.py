@@ -14,7 +14,8 @@ from gpucheck.model.sweep import Measurement, Row, Sweep
 from gpucheck.planner.links import Traffic, slowest_link
 from gpucheck.render.chart import chart
 from gpucheck.render.rows import HEADER, format_row
-from gpucheck.runtime.protocol.nccl_log import direct_log, transport_in
+from gpucheck.runtime.agent.nccl_log import transport_in
+from gpucheck.runtime.rank.nccl_log import direct_log
 from tests.builders import gpu, host, plan_for
 
 SWEEP = Sweep(collective="allreduce")

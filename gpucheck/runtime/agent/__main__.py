@@ -6,24 +6,23 @@ falls silent, the agent kills all of it, so even a host that is cut off is left 
 
 import contextlib
 import os
-import select
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
-import msgspec
-
+from gpucheck.model.facts import HostFacts
 from gpucheck.probes.host import read_host
-from gpucheck.probes.isolation import adopt_orphans, fork_writer
+from gpucheck.probes.isolation.channel import Channel
+from gpucheck.probes.isolation.process_tree import kill_descendants
+from gpucheck.probes.isolation.processes import adopt_orphans, fork
 from gpucheck.probes.software import build_id
 from gpucheck.runtime.agent.tcp import TcpTester, free_port
 from gpucheck.runtime.protocol import messages
 from gpucheck.runtime.protocol.errors import describe
-from gpucheck.runtime.protocol.processes import kill_descendants
 
 # What only a job needs is imported late: a large cluster's probe is mostly agents starting.
 if TYPE_CHECKING:
@@ -33,35 +32,35 @@ T = TypeVar("T")
 
 # Shorter than the launcher's patience, so that a lost host is clean by the time it is reported.
 _PATIENCE_SHARE = 0.8
+_BEGIN_TIMEOUT_S = 10.0
 
 
 class Agent:
     def __init__(self) -> None:
         # Whatever a library prints goes to stderr, and cannot corrupt the messages.
-        self._out = os.fdopen(os.dup(1), "wb")
+        self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
-        self._sending = threading.Lock()
-        self._patience_s = 10.0
+        self._launcher: Channel[messages.ToAgent]
+        self._launcher = Channel(sys.stdin.buffer, messages.ToAgent, self._output)
         self._jobs: dict[int, LocalJob] = {}
 
     def serve(self) -> None:
-        self._write(b"\n" + messages.GREETING + build_id().encode())
-        lines = self._lines()
-        begin = msgspec.json.decode(next(lines), type=messages.Begin)
-        self._patience_s = _PATIENCE_SHARE * begin.call_timeout_s
+        self._output.write(b"\n" + messages.GREETING + build_id().encode() + b"\n")
+        self._output.flush()
+        begin = next(self._from_launcher(_BEGIN_TIMEOUT_S))
+        assert isinstance(begin, messages.Begin)
         self._tcp = TcpTester(begin.token, begin.name)
 
-        _, facts_pipe = fork_writer(partial(_write_facts, begin))  # before any thread exists
+        _, probe = fork(partial(_send_facts, begin), sends=HostFacts)  # before any thread exists
         for ending in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(ending, self._on_ending_signal)
         for notice in (signal.SIGUSR1, signal.SIGUSR2):  # from Slurm, for the user's job
             signal.signal(notice, lambda *_: None)
-        self._start(lambda: self._offer_facts(facts_pipe))
+        self._start(partial(self._offer_facts, probe))
         self._start(self._beat)
-        decoder = msgspec.json.Decoder(messages.Request)
-        for request in map(decoder.decode, lines):
-            if not isinstance(request, messages.Heartbeat):
-                self._start(partial(self._reply, request))
+        for message in self._from_launcher(_PATIENCE_SHARE * begin.call_timeout_s):
+            if not isinstance(message, messages.Heartbeat):
+                self._start(partial(self._handle, message))
 
     def leave(self, status: int) -> NoReturn:
         try:
@@ -70,7 +69,7 @@ class Agent:
             os._exit(status)
 
     def _on_ending_signal(self, number: int, _: object) -> None:
-        """After scancel, Slurm gives a job time to save its work, and then kills everything."""
+        """Leave, unless this is scancel: Slurm gives a job time to save its work, then kills it."""
         if number != signal.SIGTERM or not any(job.is_left_to_slurm for job in self._jobs.values()):
             self.leave(128 + number)
 
@@ -82,8 +81,15 @@ class Agent:
             job.close()
         self._jobs = {}  # last, since another thread that is leaving must not find it empty
 
-    def _reply(self, request: messages.Request) -> None:
-        self._send(self._answer(request))
+    def _handle(self, message: messages.ToAgent) -> None:
+        match message:
+            case messages.Asked(request_id, request):
+                self._launcher.send(messages.Answered(request_id, self._answer(request)))
+            case messages.Spawn(job_id, command):
+                job = self._jobs.get(job_id)
+                self._send_for(job_id, job.run(command) if job else messages.Exited(1))
+            case messages.TellRanks(job_id, number) if job := self._jobs.get(job_id):
+                job.tell_ranks(number)
 
     def _answer(self, request: messages.Request) -> messages.Reply:
         match request:
@@ -99,18 +105,18 @@ class Agent:
             case messages.StopListening():
                 self._tcp.stop_listening()
             case messages.TryGpus(orders, timeout_s):
-                from gpucheck.runtime.agent.children import run_trial
+                from gpucheck.runtime.agent.gpu_work import run_trial
 
                 trials = [partial(run_trial, order, env, timeout_s) for order, env in orders]
                 return messages.Tried(_all_at_once(trials))
             case messages.CopyBetweenGpus():
-                from gpucheck.runtime.agent.children import run_peer_copies
+                from gpucheck.runtime.agent.gpu_work import run_peer_copies
 
                 return messages.Copied(run_peer_copies(request))
             case messages.ReadAgain():
-                from gpucheck.runtime.agent.children import read_counters_in_child
+                from gpucheck.runtime.agent.gpu_work import read_counters
 
-                return read_counters_in_child(request)
+                return read_counters(request)
             case messages.ExpectRanks(jobs):
                 from gpucheck.runtime.agent.local_job import LocalJob
 
@@ -118,66 +124,46 @@ class Agent:
                     job_id: LocalJob(job, partial(self._send_for, job_id))
                     for job_id, job in jobs.items()
                 }
-            case messages.Spawn(job_id, command):
-                job = self._jobs.get(job_id)
-                return messages.FromJob(job_id, job.run(command) if job else messages.Exited(1))
             case messages.PutFile(job_id, part):
                 self._jobs[job_id].store(part)
-            case messages.TellRanks(job_id, number):
-                self._jobs[job_id].tell_ranks(number)
-                return messages.Heartbeat()  # nobody waits, and Done would answer a later request
             case messages.FindPort():
                 return messages.FreePort(free_port())
             case messages.EndJobs():
                 self._end_jobs()
         return messages.Done()
 
-    def _lines(self) -> Iterator[bytes]:
-        unparsed = b""
-        while select.select([0], [], [], self._patience_s)[0]:
-            try:
-                received = os.read(0, 1 << 16)
-            except ConnectionResetError:
-                received = b""
-            if not received:
-                self.leave(0)
-            *lines, unparsed = (unparsed + received).split(b"\n")
-            yield from lines
+    def _from_launcher(self, patience_s: float) -> Iterator[messages.ToAgent]:
+        """Yield the launcher's messages, and leave when it hangs up or falls silent."""
+        yield from self._launcher.messages(patience_s)
+        if not self._launcher.is_open:
+            self.leave(0)
         with contextlib.suppress(OSError):
-            os.write(2, f"no word from the launcher in {self._patience_s:g} s\n".encode())
+            os.write(2, f"no word from the launcher in {patience_s:g} s\n".encode())
         self.leave(1)
 
-    def _offer_facts(self, pipe: int) -> None:
-        with os.fdopen(pipe, "rb") as facts:
-            if not (line := facts.readline().strip()):
+    def _offer_facts(self, probe: Channel[HostFacts]) -> None:
+        with probe.stream:
+            if (facts := next(probe.messages(), None)) is None:
                 self.leave(1)  # the child has printed why
-        self._facts = msgspec.json.decode(line, type=messages.Facts)
-        self._send(messages.FactsReady(self._facts.facts.hostname))
+        self._facts = messages.Facts(facts)
+        self._launcher.send(messages.FactsReady(facts.hostname))
 
     def _beat(self) -> None:
         while True:
             time.sleep(messages.HEARTBEAT_S)
-            self._send(messages.Heartbeat())
+            self._launcher.send(messages.Heartbeat())
             for job_id, job in self._jobs.items():
                 self._send_for(job_id, messages.Suspended(job.stopped_ranks()))
 
     def _start(self, task: Callable[[], object]) -> None:
         threading.Thread(target=task, daemon=True).start()
 
-    def _send(self, reply: messages.Reply) -> None:
-        self._write(msgspec.json.encode(reply))
-
     def _send_for(self, job_id: int, event: messages.JobEvent) -> None:
-        self._send(messages.FromJob(job_id, event))
-
-    def _write(self, line: bytes) -> None:
-        with self._sending:
-            self._out.write(line + b"\n")
-            self._out.flush()
+        self._launcher.send(messages.FromJob(job_id, event))
 
 
 def _reap() -> bool:
-    """Whether any child is still running."""
+    """Collect the children that have exited, and return whether any is still running."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -186,9 +172,8 @@ def _reap() -> bool:
     return True
 
 
-def _write_facts(begin: messages.Begin, pipe: BinaryIO) -> None:
-    facts = read_host(begin.site_mpirun, begin.call_timeout_s)
-    pipe.write(msgspec.json.encode(messages.Facts(facts)) + b"\n")
+def _send_facts(begin: messages.Begin, agent: Channel[None]) -> None:
+    agent.send(read_host(begin.site_mpirun, begin.call_timeout_s))
 
 
 def _all_at_once(tasks: Iterable[Callable[[], T]]) -> list[T]:

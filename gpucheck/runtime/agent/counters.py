@@ -1,11 +1,13 @@
-"""Reads this host's counters again. Reading forks, which an agent with threads must not."""
+"""The worker that reads the counters. Reading forks, which an agent with threads must not do."""
 
 from gpucheck.probes.host import read_counters
-from gpucheck.runtime.agent import child
+from gpucheck.runtime.agent.worker import Progress, serve
 from gpucheck.runtime.protocol.messages import ReadAgain
 
+
+def _read(order: ReadAgain, progress: Progress) -> None:
+    progress.publish(read_counters(order.gpu_indices, order.call_timeout_s))
+
+
 if __name__ == "__main__":
-    child.serve(
-        ReadAgain,
-        lambda order: child.publish(read_counters(order.gpu_indices, order.call_timeout_s)),
-    )
+    serve(ReadAgain, _read)

@@ -1,4 +1,4 @@
-"""An agent's part in a job: it parents mpirun or a daemon, and relays its host's ranks."""
+"""An agent's part in a job: it starts mpirun or a daemon, and relays its ranks' events."""
 
 import contextlib
 import errno
@@ -14,19 +14,20 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
+from gpucheck.probes.isolation.channel import Channel
+from gpucheck.probes.isolation.process_tree import is_stopped
+from gpucheck.probes.isolation.processes import spawn
 from gpucheck.runtime.agent.mpi_env import mpi_env, users_env
+from gpucheck.runtime.agent.nccl_log import LogFollower
 from gpucheck.runtime.protocol import file_transfer, messages
-from gpucheck.runtime.protocol.nccl_log import LogFollower
-from gpucheck.runtime.protocol.processes import is_stopped, spawn
 
 _RELAY_PERIOD_MS = 250
 # The socket holds about 250 events, and a program can take thousands of steps a second.
 _FREQUENT_READS = 20
-_MAX_LINE_BYTES, _MOST_BYTES_AT_ONCE = 1 << 16, 1 << 22
-_events = msgspec.json.Decoder(messages.RankEvent)
+_MAX_LINE_BYTES = 1 << 16
+_SLURM_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
 
 class LocalJob:
@@ -36,7 +37,7 @@ class LocalJob:
             job = replace(job, command=replace(job.command, env=env))
         self._job, self._send = job, send
         self.is_left_to_slurm = job.command is not None and job.command.is_under_slurm
-        self._links: list[socket.socket] = []
+        self._ranks: list[Channel[messages.RankEvent]] = []
         self._pids: dict[int, int] = {}
         self._session_folder = tempfile.mkdtemp(prefix="gpucheck-")
         shared_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -54,12 +55,9 @@ class LocalJob:
         file_transfer.store(part, Path(self._session_folder))
 
     def run(self, command: list[str]) -> messages.Exited:
-        if (
-            self.is_left_to_slurm
-        ):  # inherited, or mpirun would kill the ranks a second after scancel
-            signal.pthread_sigmask(
-                signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-            )
+        if self.is_left_to_slurm:
+            # mpirun inherits the mask. It would otherwise kill the ranks a second after scancel.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _SLURM_SIGNALS)
         process = spawn(command, self._env(), subprocess.PIPE)
         relay = threading.Thread(target=self._relay_output, args=[process], daemon=True)
         relay.start()
@@ -68,9 +66,9 @@ class LocalJob:
         return messages.Exited(status)
 
     def tell_ranks(self, number: int) -> None:
-        for link in self._links:
+        for channel in self._ranks:
             with contextlib.suppress(OSError):
-                link.send(b"%d\n" % number)
+                channel.send(messages.Signal(number))
 
     def stopped_ranks(self) -> list[int]:
         return [rank for rank, pid in self._pids.copy().items() if is_stopped(pid)]
@@ -110,22 +108,20 @@ class LocalJob:
             return None
 
     def _relay_rank(self, link: socket.socket, pid: int) -> None:
+        channel: Channel[messages.RankEvent] = Channel(link, messages.RankEvent)
         with contextlib.suppress(ConnectionError):  # it may have been killed already
-            link.sendall(msgspec.json.encode(self._job) + b"\n")
-        self._links.append(link)
+            channel.send(self._job)
+        self._ranks.append(channel)
         # An event would disturb a timed loop, so only the user's own job wakes this with one.
         wakers = select.poll()
         wakers.register(link, select.POLLRDHUP | select.POLLIN * bool(self._job.command))
-        link.setblocking(False)
         reads = _FREQUENT_READS if self._job.program and self._job.program.steps_often else 1
-        rank, log, unparsed, is_open = None, None, b"", True
-        while is_open:
+        rank, log = None, None
+        while channel.is_open:
+            events: list[messages.RankEvent | messages.Output] = []
             for _ in range(reads if rank is not None else 1):
-                woken = wakers.poll(_RELAY_PERIOD_MS / reads if rank is not None else 5)
-                is_open = not any(reasons & ~select.POLLIN for _, reasons in woken)
-                unparsed += _drain(link)
-            *lines, unparsed = unparsed.split(b"\n")
-            events: list[messages.RankEvent | messages.Output] = list(map(_events.decode, lines))
+                wakers.poll(_RELAY_PERIOD_MS / reads if rank is not None else 5)
+                events += channel.arrived()
             for event in events:
                 if isinstance(event, messages.Joined):
                     rank = event.rank
@@ -135,7 +131,7 @@ class LocalJob:
             steps = [event for event in events if isinstance(event, messages.Step)]
             events = [e for e in events if not isinstance(e, messages.Step) or e is steps[-1]]
             # The log goes first, so that all of it has arrived when the rank's last word does.
-            for event in [*(log.news() if log else []), *events]:
+            for event in [*(log.new_events() if log else []), *events]:
                 assert rank is not None
                 if isinstance(event, messages.Output):
                     self._send(event)
@@ -144,13 +140,3 @@ class LocalJob:
         if rank is not None:
             del self._pids[rank]
             self._send(messages.FromRank(rank, messages.Gone()))
-
-
-def _drain(link: socket.socket) -> bytes:
-    received = b""
-    try:
-        while len(received) < _MOST_BYTES_AT_ONCE and (part := link.recv(1 << 16)):
-            received += part
-    except (BlockingIOError, ConnectionResetError):
-        pass
-    return received

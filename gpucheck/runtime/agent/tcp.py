@@ -21,10 +21,11 @@ class TcpTester:
         self._listeners: list[socket.socket] = []
 
     def listen(self, addresses: list[str]) -> dict[str, int]:
-        self._listeners = [socket.create_server((address, 0)) for address in addresses]
-        for listener in self._listeners:
+        listeners = [socket.create_server((address, 0)) for address in addresses]
+        self._listeners += listeners
+        for listener in listeners:
             threading.Thread(target=self._accept, args=[listener], daemon=True).start()
-        return dict(listener.getsockname() for listener in self._listeners)
+        return dict(listener.getsockname() for listener in listeners)
 
     def stop_listening(self) -> None:
         while self._listeners:

@@ -1,5 +1,6 @@
 """The agents of all hosts, asked in parallel. Leaving the `with` block ends them all."""
 
+import itertools
 import os
 import queue
 import resource
@@ -21,7 +22,7 @@ from gpucheck.runtime.launcher.job_log import LogFile
 from gpucheck.runtime.protocol import messages
 
 M = TypeVar("M", bound=messages.Message)
-Incoming = messages.Reply | ContactFailure
+Incoming = messages.FromAgent | ContactFailure
 
 _FACTS_TIMEOUT_S = 120.0  # a backstop: every call that reads a GPU has its own deadline
 _CLOSE_TIMEOUT_S = 3.0
@@ -51,6 +52,7 @@ class Cluster:
         self._failures: dict[str, ContactFailure] = {}
         self._inbox: queue.SimpleQueue[tuple[str, Incoming]] = queue.SimpleQueue()
         self._closing = threading.Event()
+        self._request_ids = itertools.count(messages.FACTS_REQUEST_ID + 1)
 
     def __enter__(self) -> Self:
         return self
@@ -73,7 +75,9 @@ class Cluster:
         for label, connection in self._connections.items():
             deliver = partial(self._deliver, label)
             threading.Thread(target=connection.run, args=[deliver, starting], daemon=True).start()
-        replies = self._collect(self._connections, messages.Facts, _FACTS_TIMEOUT_S)
+        replies = self._collect(
+            self._connections, messages.FACTS_REQUEST_ID, messages.Facts, _FACTS_TIMEOUT_S
+        )
 
         answered = {}
         for label, connection in self._connections.items():
@@ -104,19 +108,23 @@ class Cluster:
         self._on_stage(stage)
 
     def label(self, name: str) -> str:
-        """What a host's agent calls itself."""
+        """Return the name that a host's agent was given, which is the one it was listed under."""
         return self._labels[name]
 
     def ask(
         self, requests: Mapping[str, messages.Request], reply_type: type[M], timeout_s: float
     ) -> dict[str, M]:
-        """A host that gives no reply is missing from the result, and has its `failure` set."""
-        for name, request in requests.items():
-            self.send(name, request)
-        return self._collect(requests, reply_type, timeout_s)
+        """Send each host its request, and collect the replies.
 
-    def send(self, name: str, request: messages.Request) -> None:
-        self._connections[self._labels[name]].send(request)
+        A host that gives no reply is missing from the result, and has its `failure` set.
+        """
+        request_id = next(self._request_ids)
+        for name, request in requests.items():
+            self.send(name, messages.Asked(request_id, request))
+        return self._collect(requests, request_id, reply_type, timeout_s)
+
+    def send(self, name: str, message: messages.ToAgent) -> None:
+        self._connections[self._labels[name]].send(message)
 
     def receive(self, timeout_s: float) -> tuple[str, Incoming] | None:
         try:
@@ -140,16 +148,20 @@ class Cluster:
         self._record(name, ContactFailure(greeted_as=connection.greeted_as, silent_s=silent_s))
         connection.kill()
 
-    def _collect(self, names: Iterable[str], reply_type: type[M], timeout_s: float) -> dict[str, M]:
+    def _collect(
+        self, names: Iterable[str], request_id: int, reply_type: type[M], timeout_s: float
+    ) -> dict[str, M]:
         replies: dict[str, M] = {}
         owed = {name: None for name in names if self._labels[name] not in self._failures}
         self.owed = owed
         deadline = time.monotonic() + timeout_s
         while owed and time.monotonic() < deadline:
             name, message = self.receive(deadline - time.monotonic()) or ("", None)
-            if name in owed and isinstance(message, reply_type | ContactFailure):
-                if isinstance(message, reply_type):
-                    replies[name] = message
+            is_answer = isinstance(message, messages.Answered) and message.id == request_id
+            if name in owed and (is_answer or isinstance(message, ContactFailure)):
+                if isinstance(message, messages.Answered):
+                    assert isinstance(message.reply, reply_type)
+                    replies[name] = message.reply
                 del owed[name]
                 deadline = time.monotonic() + timeout_s
         for name in owed:

@@ -18,12 +18,14 @@ from gpucheck.model.facts import SETUP_FAILED_STATUS, ContactFailure
 from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.options import Options
 from gpucheck.model.slurm import step_command, step_env
+from gpucheck.probes.isolation.channel import Channel, frame
+from gpucheck.probes.isolation.process_tree import kill_descendants
+from gpucheck.probes.isolation.processes import last_lines
 from gpucheck.probes.software import build_id
 from gpucheck.runtime.launcher.local import local_address
 from gpucheck.runtime.protocol import messages
-from gpucheck.runtime.protocol.processes import kill_descendants, last_lines
 
-Deliver = Callable[[messages.Reply | ContactFailure], None]
+Deliver = Callable[[messages.FromAgent | ContactFailure], None]
 
 _SSH_OPTIONS = (
     *("-T", "-x"),
@@ -44,7 +46,6 @@ _BOOTSTRAP = (
     "os.environb.update(zip(words[::2],words[1::2]));"
     'os.execv(sys.executable,[sys.executable,"-P","-m","gpucheck.runtime.agent"])'
 )
-_replies = msgspec.json.Decoder(messages.Reply)
 
 
 class Connection:
@@ -69,9 +70,9 @@ class Connection:
             silent_s = None
             try:
                 with starting:
-                    lines = self._start(stderr)
-                if lines and self.greeted_as == build_id():
-                    self._relay(lines, deliver)
+                    self._start(stderr)
+                if self.greeted_as == build_id():
+                    self._relay(deliver)
             except TimeoutError:
                 silent_s = self._socket.gettimeout() if self._socket else None
             except (OSError, msgspec.DecodeError) as error:
@@ -90,11 +91,11 @@ class Connection:
             )
         )
 
-    def send(self, request: messages.Request) -> None:
+    def send(self, message: messages.ToAgent) -> None:
         """A failure to send is left for the reading side to notice."""
         with self._lock, contextlib.suppress(OSError):
             if self._socket:
-                self._socket.sendall(msgspec.json.encode(request) + b"\n")
+                self._socket.sendall(frame(message))
 
     def hang_up(self) -> None:
         with self._lock, contextlib.suppress(OSError):
@@ -119,7 +120,7 @@ class Connection:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self.wait(1)
 
-    def _start(self, stderr: BinaryIO) -> BinaryIO | None:
+    def _start(self, stderr: BinaryIO) -> None:
         self.local_address = local_address(self.entry)
         options, env = self._options, dict(os.environ)
         if self._allocation:
@@ -131,7 +132,7 @@ class Connection:
         )
         with self._lock:
             if self._closed:
-                return None
+                return
             ours, theirs = socket.socketpair()
             with theirs:
                 # In a session of its own it has no terminal to prompt on, and Ctrl-C misses it.
@@ -147,34 +148,33 @@ class Connection:
             ours.settimeout(
                 max(options.call_timeout_s, min(_GREETING_TIMEOUT_S, options.timeout_s))
             )
-            ours.sendall(
-                b"\0".join(words).hex().encode() + b"\n" + msgspec.json.encode(begin) + b"\n"
-            )
+            ours.sendall(b"\0".join(words).hex().encode() + b"\n" + frame(begin))
 
-        lines = ours.makefile("rb")
+        lines = ours.makefile("rb", buffering=0)
         deadline = time.monotonic() + _GREETING_TIMEOUT_S
         while line := lines.readline(4096):  # login scripts may print first
             if line.startswith(messages.GREETING):
                 self.greeted_as = (
                     line.removeprefix(messages.GREETING).decode(errors="replace").strip()
                 )
-                return lines
+                return
             if time.monotonic() > deadline:
                 raise TimeoutError
-        return None
 
-    def _relay(self, lines: BinaryIO, deliver: Deliver) -> None:
+    def _relay(self, deliver: Deliver) -> None:
         assert self._socket is not None
         self._socket.settimeout(self._options.call_timeout_s)
-        for line in lines:
+        agent: Channel[messages.FromAgent] = Channel(self._socket, messages.FromAgent)
+        for message in agent.messages(self._options.call_timeout_s):
             self.last_heard = time.monotonic()
-            reply = _replies.decode(line)
-            if isinstance(reply, messages.FactsReady):
-                self._owes_facts_as = reply.hostname
-                self.send(messages.SendFacts())
-            elif isinstance(reply, messages.Facts):
+            if isinstance(message, messages.FactsReady):
+                self._owes_facts_as = message.hostname
+                self.send(messages.Asked(messages.FACTS_REQUEST_ID, messages.SendFacts()))
+            elif isinstance(message, messages.Answered):
                 self._owes_facts_as = None
-            deliver(reply)
+            deliver(message)
+        if agent.is_open:
+            raise TimeoutError
 
     def _command(self) -> list[str]:
         agent = [self._options.python, "-I", "-S", "-c", _BOOTSTRAP]

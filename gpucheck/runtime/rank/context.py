@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ import msgspec
 from gpucheck.collectives.mpi_tuning import tcp_settings
 from gpucheck.model.job import StepKind
 from gpucheck.runtime.protocol import messages
+from gpucheck.runtime.rank.agent_link import AgentLink
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -21,11 +21,8 @@ if TYPE_CHECKING:
 
 class RankContext:
     def __init__(self) -> None:
-        self.number = int(os.environ["OMPI_COMM_WORLD_RANK"])
-        self._agent, self._emitting = socket.socket(socket.AF_UNIX), threading.Lock()
-        self._agent.connect(f"\0{os.environ[messages.RANK_SOCKET_VARIABLE]}")
-        self.emit(messages.Joined(self.number, os.getpid()))
-        self.job = msgspec.json.decode(self._agent.makefile("rb").readline(), type=messages.Job)
+        self._agent = AgentLink()
+        self.number, self.job = self._agent.rank, self._agent.job
         self._step = 0
         self._comm: Communicator | None = None  # kept: CuPy's destructor can block
         threading.Thread(target=self._exit_with_agent, daemon=True).start()
@@ -52,7 +49,7 @@ class RankContext:
                 f"planned were ranks {list(job.gpus)} of {job.world_size}"
             )
         if job.backend == "nccl":  # before anything, torch included, can load NCCL
-            from gpucheck.runtime.protocol.nccl_log import direct_log
+            from gpucheck.runtime.rank.nccl_log import direct_log
 
             self.emit(direct_log(os.environ, os.environ["TMPDIR"]))
         return world
@@ -98,10 +95,8 @@ class RankContext:
         self.emit(messages.Reported(msgspec.Raw(msgspec.json.encode(event))))
 
     def emit(self, event: messages.RankEvent) -> None:
-        with self._emitting:
-            self._agent.sendall(msgspec.json.encode(event) + b"\n")
+        self._agent.emit(event)
 
     def _exit_with_agent(self) -> None:
-        with contextlib.suppress(OSError):
-            self._agent.recv(1)
+        next(self._agent.signals(), None)
         os._exit(1)

@@ -8,16 +8,14 @@ import math
 import os
 import select
 import signal
-import socket
 import subprocess
 import threading
 import time
 from typing import IO
 
-import msgspec
-
-from gpucheck.probes.isolation import die_with_parent
+from gpucheck.probes.isolation.processes import die_with_parent
 from gpucheck.runtime.protocol import messages
+from gpucheck.runtime.rank.agent_link import AgentLink
 
 _CHUNK_BYTES = 1 << 16
 _PART_LINE_WAIT_S = 0.2  # for the rest of a line, so that ranks do not cut into each other's
@@ -29,12 +27,8 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 class Shim:
     def __init__(self) -> None:
-        self._rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
-        self._agent, self._emitting = socket.socket(socket.AF_UNIX), threading.Lock()
-        self._agent.connect(f"\0{os.environ[messages.RANK_SOCKET_VARIABLE]}")
-        self._emit(messages.Joined(self._rank, os.getpid()))
-        self._orders = self._agent.makefile("rb")
-        self._job = msgspec.json.decode(self._orders.readline(), type=messages.Job)
+        self._agent = AgentLink()
+        self._rank, self._job, self._emit = self._agent.rank, self._agent.job, self._agent.emit
         self._was_ended_by_mpirun = self._has_exited = False
         self._from_slurm: dict[int, float] = {}
 
@@ -42,7 +36,7 @@ class Shim:
         # No rank starts until all can, so a job never waits for one that mpirun has lost.
         self._emit(messages.Step(1, "waiting for the other ranks to start"))
         signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
-        if self._orders.readline():
+        if next(self._agent.signals(), None) is not None:
             status = self._run()
             ended = messages.Ended(status, self._was_ended_by_mpirun)
             if not (status or self._was_ended_by_mpirun):
@@ -120,7 +114,7 @@ class Shim:
 
     def _pass_signals_on(self) -> None:
         with contextlib.suppress(OSError):
-            for number in map(int, self._orders):
+            for number in self._agent.signals():
                 # Slurm signals the launcher too, which must not make it twice.
                 if time.monotonic() - self._from_slurm.get(number, -math.inf) > _SAME_SIGNAL_S:
                     self._signal(number)
@@ -140,10 +134,6 @@ class Shim:
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
-
-    def _emit(self, event: messages.RankEvent) -> None:
-        with self._emitting:
-            self._agent.sendall(msgspec.json.encode(event) + b"\n")
 
 
 def _before_exec() -> None:

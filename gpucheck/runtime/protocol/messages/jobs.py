@@ -1,17 +1,11 @@
-"""What the launcher, the agents and the ranks say to each other, as lines of JSON."""
+"""A job as its ranks are told of it, and the events that come back from it."""
 
 from msgspec import Raw, Struct, json
 
-from gpucheck.model.facts import Counters, HostFacts
 from gpucheck.model.job import StepKind
-from gpucheck.model.network import Outcome
 from gpucheck.model.plan import Backend
 from gpucheck.model.sweep import Case, Row, Sweep
-from gpucheck.model.trial import Exercise, PeerCopies, Trial
 
-# An agent's first line is this and its build. It must never change: it is how versions meet.
-GREETING = b"gpucheck-agent "
-HEARTBEAT_S = 1.0
 RANK_SOCKET_VARIABLE = "GPUCHECK_RANK_SOCKET"
 SCRATCH_FOLDER_VARIABLE = "GPUCHECK_SCRATCH_FOLDER"
 SESSION_FOLDER_VARIABLE = "GPUCHECK_SESSION_FOLDER"
@@ -64,6 +58,12 @@ class Job(Message):
         return len(self.gpus) < self.world_size
 
 
+class Signal(Message):
+    """For the user's process, from the launcher."""
+
+    number: int  # 0: start it
+
+
 # Rank to launcher, by way of its agent
 
 
@@ -87,7 +87,7 @@ class Logging(Message):
 
 
 class Transport(Message):
-    """Sent for a rank by its agent, from NCCL's log."""
+    """A way that NCCL connects a rank, which its agent read in NCCL's log."""
 
     name: str
 
@@ -109,7 +109,7 @@ class Finished(Message):
 
 
 class Gone(Message):
-    """Sent for a rank by its agent, when its socket closes."""
+    """A rank's socket has closed. Its agent sends this."""
 
 
 class Reported(Message):
@@ -124,7 +124,7 @@ class Printed(Message):
 
 
 class Cancelled(Message):
-    """By Slurm."""
+    """Slurm has told the job to end."""
 
 
 class Ended(Message):
@@ -150,166 +150,7 @@ class FilePart(Message):
     is_last: bool
 
 
-# Launcher to agent
-
-
-class Begin(Message):
-    token: str
-    name: str
-    site_mpirun: str | None
-    call_timeout_s: float
-
-
-class Heartbeat(Message):
-    pass
-
-
-class SendFacts(Message):
-    pass
-
-
-class Listen(Message):
-    addresses: list[str]
-
-
-class Peer(Struct):
-    label: str  # the name it was given in Begin
-    address: str
-    port: int
-
-
-class Dial(Message):
-    peers: list[Peer]
-    timeout_s: float
-
-
-class MeasureSpeed(Message):
-    peer: Peer
-    duration_s: float
-
-
-class StopListening(Message):
-    pass
-
-
-class TrialOrder(Struct):
-    uuid: str
-    index: int  # NVML's
-    exercise: Exercise | None
-
-
-class TryGpus(Message):
-    orders: list[tuple[TrialOrder, dict[str, str]]]  # each with its environment
-    timeout_s: float
-
-
-class CopyBetweenGpus(Message):
-    uuids: list[str]
-    env: dict[str, str]
-    timeout_s: float
-
-
-class ReadAgain(Message):
-    gpu_indices: list[int]
-    call_timeout_s: float
-
-
-class ExpectRanks(Message):
-    jobs: dict[int, Job]  # by id
-
-
-class Spawn(Message):
-    job_id: int
-    command: list[str]
-
-
-class PutFile(Message):
-    job_id: int
-    part: FilePart
-
-
-class TellRanks(Message):
-    job_id: int
-    signal: int  # 0: start
-
-
-class FindPort(Message):
-    pass
-
-
-class EndJobs(Message):
-    pass
-
-
-Request = (
-    Heartbeat
-    | SendFacts
-    | Listen
-    | Dial
-    | MeasureSpeed
-    | StopListening
-    | TryGpus
-    | CopyBetweenGpus
-    | ReadAgain
-    | ExpectRanks
-    | Spawn
-    | PutFile
-    | TellRanks
-    | FindPort
-    | EndJobs
-)
-
-
 # Agent to launcher
-
-
-class FactsReady(Message):
-    """The facts are the first large message. If only this arrives, large packets are dropped."""
-
-    hostname: str
-
-
-class Facts(Message):
-    facts: HostFacts
-
-
-class Listening(Message):
-    ports: dict[str, int]  # by address
-
-
-class DialResult(Struct):
-    outcome: Outcome
-    detail: str = ""
-    source_address: str | None = None
-
-
-class Dialled(Message):
-    results: list[DialResult]
-
-
-class Speed(Message):
-    gbit_s: float
-
-
-class Tried(Message):
-    trials: list[Trial]
-
-
-class Copied(Message):
-    copies: PeerCopies
-
-
-class ReadAgainReply(Message):
-    counters: Counters | None
-    error: str = ""
-
-
-class FreePort(Message):
-    port: int
-
-
-class Done(Message):
-    pass
 
 
 class Output(Message):
@@ -332,24 +173,3 @@ class Suspended(Message):
 
 JobEvent = Output | Exited | FromRank | Suspended | FilePart
 Heard = RankEvent | Output | FilePart  # what a launch passes on
-
-
-class FromJob(Message):
-    job_id: int
-    event: JobEvent
-
-
-Reply = (
-    Heartbeat
-    | FactsReady
-    | Facts
-    | Listening
-    | Dialled
-    | Speed
-    | Tried
-    | Copied
-    | ReadAgainReply
-    | FreePort
-    | Done
-    | FromJob
-)

@@ -1,0 +1,43 @@
+"""The requests that an agent hands to a worker, because they call into the GPU driver."""
+
+import os
+
+from gpucheck.model.facts import Counters
+from gpucheck.model.trial import Figures, PeerCopies, PeerCopy, Trial
+from gpucheck.runtime.agent.worker import run_worker
+from gpucheck.runtime.protocol import messages
+
+_START_S = 20.0
+
+
+def run_trial(order: messages.TrialOrder, env: dict[str, str], timeout_s: float) -> Trial:
+    outcome = run_worker(f"{__package__}.trial", order, Figures, _worker_env(env), timeout_s)
+    return Trial(
+        uuid=order.uuid,
+        passed=outcome.is_done,
+        stage=outcome.stage,
+        error=outcome.error,
+        output=outcome.output,
+        figures=outcome.results[0] if outcome.results else None,
+    )
+
+
+def run_peer_copies(request: messages.CopyBetweenGpus) -> PeerCopies:
+    module, env = f"{__package__}.peer_copies", _worker_env(request.env)
+    outcome = run_worker(module, request.uuids, PeerCopy, env, request.timeout_s)
+    latest = {(copy.source, copy.target): copy for copy in outcome.results}
+    return PeerCopies(copies=list(latest.values()), finished=outcome.is_done, error=outcome.error)
+
+
+def read_counters(request: messages.ReadAgain) -> messages.ReadAgainReply:
+    timeout_s = _START_S + 2 * request.call_timeout_s
+    outcome = run_worker(f"{__package__}.counters", request, Counters, _worker_env({}), timeout_s)
+    if not outcome.is_done:
+        return messages.ReadAgainReply(None, outcome.error or "it timed out")
+    return messages.ReadAgainReply(outcome.results[0])
+
+
+def _worker_env(planned: dict[str, str]) -> dict[str, str]:
+    env = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **planned, "NCCL_COMM_BLOCKING": "1"}
+    env.pop("NCCL_COMM_ID", None)
+    return env

@@ -1,0 +1,30 @@
+"""A rank's connection to the agent on its host."""
+
+import os
+import socket
+from collections.abc import Iterator
+
+from gpucheck.probes.isolation.channel import Channel
+from gpucheck.runtime.protocol import messages
+
+
+class AgentLink:
+    def __init__(self) -> None:
+        self.rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+        stream = socket.socket(socket.AF_UNIX)
+        stream.connect(f"\0{os.environ[messages.RANK_SOCKET_VARIABLE]}")
+        self._channel: Channel[messages.Job | messages.Signal]
+        self._channel = Channel(stream, messages.Job | messages.Signal)
+        self.emit(messages.Joined(self.rank, os.getpid()))
+        job = next(self._channel.messages())
+        assert isinstance(job, messages.Job)
+        self.job = job
+
+    def emit(self, event: messages.RankEvent) -> None:
+        self._channel.send(event)
+
+    def signals(self) -> Iterator[int]:
+        """Yield the signals that the launcher sends, until the agent has gone."""
+        for message in self._channel.messages():
+            assert isinstance(message, messages.Signal)
+            yield message.number
