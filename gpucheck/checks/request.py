@@ -15,7 +15,7 @@ from gpucheck.planner.devices import choose_backend, gpu_capacity, usable_gpus
 def check_request(
     plan: Plan, hosts: list[Host], findings: list[Finding], options: Options
 ) -> Iterator[Finding]:
-    """A failure here refuses the plan."""
+    """Hold the plan to -g, --ranks-per-host and --min-gpus."""
     usable = usable_gpus(hosts, findings)
     planned = {host.name for host in plan.hosts}
     capacities = {h.name: gpu_capacity(h, usable[h.name]) for h in hosts if h.name in planned}
@@ -54,7 +54,7 @@ def check_request(
 def check_anything_left(
     hosts: list[Host], findings: list[Finding], options: Options
 ) -> Iterator[Finding]:
-    """A failure here refuses the plan."""
+    """Refuse a run that has no GPU left, or that would use CPUs only for want of answers."""
     unread = [host.name for host in hosts if host.facts is None and host.slots != 0]
     answered = sum(host.facts is not None for host in hosts)
     falls_back = options.backend == "auto" and choose_backend(hosts, options) == "mpi"
@@ -69,6 +69,27 @@ def check_anything_left(
     if not usable_gpus(hosts, findings) and overall_status(findings) in ("pass", "warn"):
         fix = "Free a GPU that the other findings name, or give --backend mpi"
         yield Finding(Cause.TOO_FEW_GPUS, "fail", [], "no GPU is left to use", fix=fix)
+
+
+def check_gpus_are_used(plan: Plan | None, options: Options) -> Iterator[Finding]:
+    """For a job of gpucheck's, a GPU counts towards --min-gpus only if the job tests it."""
+    if plan and plan.backend == "mpi" and options.min_gpus and any(h.gpus for h in plan.hosts):
+        summary = f"--min-gpus asks for {options.min_gpus}, but --backend mpi tests no GPU"
+        yield Finding(Cause.TOO_FEW_GPUS, "fail", [], summary, fix="Drop one of the two flags")
+
+
+def check_links_are_left(plan: Plan, hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """A benchmark of several hosts or ranks must not pass on the one that is left."""
+    listed = sum(host.slots != 0 for host in hosts)
+    wants_one_rank = listed == 1 and 1 in (options.gpus_per_host, options.ranks_per_host)
+    if len(plan.hosts) == 1 < listed:
+        summary = f"only 1 of the {listed} hosts is left, so no link between hosts is tested"
+    elif plan.ranks == 1 and plan.excluded and not wants_one_rank:
+        summary = "only one rank is left, so no link is tested"
+    else:
+        return
+    fix = "Mend what the other findings name, or ask for only what is left"
+    yield Finding(Cause.TOO_FEW_GPUS, "fail", [], summary, fix=fix)
 
 
 def check_strict(findings: list[Finding], options: Options) -> Iterator[Finding]:

@@ -15,7 +15,10 @@ from gpucheck.cli.report import report
 from gpucheck.cli.run import run
 from gpucheck.cli.train import train
 from gpucheck.model.errors import InputError
+from gpucheck.render.streams import OutputClosedError, guard_streams, stdout_error
 from gpucheck.render.text import printable
+
+_EXIT_BAD_INPUT, _EXIT_INTERRUPTED = 2, 130  # model.report has them too, but is slow to import
 
 
 @click.group(
@@ -37,27 +40,45 @@ def gpucheck() -> None:
     """
 
 
-def main() -> None:
+def main() -> NoReturn:
+    guard_streams()
+    exit_code = _run()
+    if error := stdout_error():
+        from gpucheck.inputs.files import why_unwritable
+
+        click.echo(f"Error: standard output was lost: {why_unwritable(error)}", err=True)
+        exit_code = exit_code or _EXIT_BAD_INPUT
+    sys.exit(exit_code)
+
+
+def _run() -> int:
     try:
-        sys.exit(gpucheck.main(prog_name="gpucheck", standalone_mode=False))
+        return int(gpucheck.main(prog_name="gpucheck", standalone_mode=False))
     except click.ClickException as error:
         _refuse(error)
     except InputError as error:
         _refuse(click.ClickException(str(InputError(*map(printable, error.args)))))
     except click.Abort:
-        sys.exit(130)
+        return _EXIT_INTERRUPTED
+    except OutputClosedError:
+        pass  # main names it
+    return _EXIT_BAD_INPUT
 
 
-def _refuse(error: click.ClickException) -> NoReturn:
+def _refuse(error: click.ClickException) -> None:
     error.show()
-    if sys.argv[1:2] == ["preflight"]:
-        from gpucheck.cli.preflight_run import write_refusal
+    command, wants_json = sys.argv[1:2], "--json" in takewhile("--".__ne__, sys.argv)
+    if command != ["preflight"] and not wants_json:
+        return
+    from gpucheck.cli.running import bad_input_report
+    from gpucheck.render.document import to_json
+
+    report = bad_input_report(command[0], error.format_message())
+    if command == ["preflight"]:  # or the files of an earlier pass would stand for this run
+        from gpucheck.cli.outputs import Outputs
 
         leniently = {"resilient_parsing": True, "ignore_unknown_options": True}
         flags = preflight.make_context("preflight", sys.argv[2:], None, **leniently).params
-        write_refusal(flags, error.format_message())
-    if "--json" in takewhile("--".__ne__, sys.argv):
-        from gpucheck.cli.running import print_bad_input
-
-        print_bad_input(sys.argv[1], error.format_message())
-    sys.exit(2)
+        Outputs(flags, inputs=[flags["hostfile"], flags["policy"]]).write(report)
+    if wants_json:
+        click.echo(to_json(report))

@@ -1,5 +1,7 @@
 """A command for each row of the table of collectives."""
 
+import sys
+from datetime import datetime
 from typing import Any
 
 import click
@@ -7,6 +9,7 @@ import click
 from gpucheck.cli.benchmark_options import benchmark_options
 from gpucheck.cli.cluster_options import cluster_options
 from gpucheck.collectives.table import COLLECTIVES, Collective
+from gpucheck.model.errors import InputError
 
 
 def benchmark_commands() -> list[click.Command]:
@@ -29,8 +32,41 @@ def _command(collective: Collective) -> click.Command:
     @benchmark_options
     @cluster_options
     def command(**flags: Any) -> int:
-        from gpucheck.cli.benchmark_run import run_benchmark
-
-        return run_benchmark(collective.name, flags)
+        return _run(collective.name, **flags)
 
     return command
+
+
+def _run(collective: str, output_file: str | None, text_format: str, **flags: Any) -> int:
+    from gpucheck.cli.running import run_in_terminal
+    from gpucheck.commands.benchmark import Benchmark
+    from gpucheck.inputs.benchmark import require_writable, write_new_file
+    from gpucheck.inputs.options import ClusterOptions, make_options
+    from gpucheck.model.report import Report
+    from gpucheck.model.sweep import Blocking
+    from gpucheck.render.nccl_tests_json import to_nccl_tests_json
+    from gpucheck.render.terminal import NcclTestsTerminal, Terminal
+
+    if text_format == "nccl-tests" and flags["as_json"]:
+        raise InputError("--json and --format nccl-tests both need stdout; -J writes a file")
+    if output_file is not None:
+        require_writable(output_file)
+    flags["blocking"] = Blocking(flags["blocking"])
+    flags["step_timeout_s"] = flags["step_timeout_s"] or None  # nccl-tests' "off"
+
+    def command(terminal: Terminal) -> Report:
+        options = make_options(**{name: flags.pop(name) for name in ClusterOptions.__annotations__})
+        start = datetime.now()
+        report = Benchmark(options, terminal, collective, **flags).execute()
+        if output_file is None or options.dry_run:
+            return report
+        text = to_nccl_tests_json(report, ["gpucheck", *sys.argv[1:]], start, datetime.now())
+        try:
+            terminal.note(f"wrote {write_new_file(output_file, text)}")
+        except OSError as error:  # the results are still shown
+            return report.with_unwritten([f"-J {output_file}: {error.strerror}"])
+        return report
+
+    return run_in_terminal(
+        command, flags, Terminal if text_format == "table" else NcclTestsTerminal
+    )

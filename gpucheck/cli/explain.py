@@ -1,12 +1,14 @@
 """gpucheck explain."""
 
+from typing import Any
+
 import click
 
 
 @click.command(short_help="The root cause in a failed job's logs.")
 @click.argument("logs", nargs=-1, required=True, metavar="LOG...", type=click.Path(allow_dash=True))
 @click.option("--json", "as_json", is_flag=True, help="Print only the report on stdout.")
-def explain(logs: tuple[str, ...], as_json: bool) -> int:
+def explain(logs: tuple[str, ...], **flags: Any) -> int:
     """The first cause in one job's logs, its host, and the fix.
 
     A LOG is a file, a .gz file, a folder, or - for standard input. The exit code is 1 for a known
@@ -17,12 +19,7 @@ def explain(logs: tuple[str, ...], as_json: bool) -> int:
       gpucheck explain slurm-4121.out
       dmesg -T | gpucheck explain logs/ -
     """
-    from gpucheck.commands.explain import explain as explain_logs
-    from gpucheck.render.document import to_json
-    from gpucheck.render.terminal import Terminal
+    from gpucheck.cli.running import run_in_terminal
+    from gpucheck.commands.explain import explain
 
-    report = explain_logs(logs)
-    Terminal(to_stderr=as_json, show_launch=False).finish(report)
-    if as_json:
-        click.echo(to_json(report))
-    return report.exit_code
+    return run_in_terminal(lambda _: explain(logs), flags)

@@ -8,10 +8,8 @@ from typing import Any
 import click
 
 from gpucheck.cli.output_options import FORMATS
-from gpucheck.inputs.files import is_writable, write_atomically
-from gpucheck.model.causes import Cause
+from gpucheck.inputs.files import is_writable, why_unwritable, write_atomically
 from gpucheck.model.errors import InputError
-from gpucheck.model.findings import Finding
 from gpucheck.model.report import Report
 from gpucheck.render.github import annotations
 from gpucheck.render.markdown import to_markdown
@@ -19,7 +17,7 @@ from gpucheck.render.markdown import to_markdown
 
 class Outputs:
     def __init__(self, flags: dict[str, Any], inputs: list[str | None]) -> None:
-        """Takes its own flags."""
+        """This removes the formats' flags from `flags`. No output may overwrite one of `inputs`."""
         self._paths: dict[str, str] = {}
         self._mistakes: list[str] = []
         self._keep_stdout_clean = flags["as_json"]
@@ -36,12 +34,12 @@ class Outputs:
                 taken.add(real)
 
     def refuse_mistakes(self) -> None:
-        """Before the run, so that a slip in a path does not cost its results."""
+        """Call this before the run, so that a slip in a path does not cost the results."""
         if self._mistakes:
             raise InputError(*self._mistakes)
 
-    def write(self, report: Report) -> list[Finding]:
-        """Gives a finding for each file that could not be written."""
+    def write(self, report: Report) -> list[str]:
+        """Write the files, and give each one that could not be written, with why."""
         failures = []
         for name, path in self._paths.items():
             # Loaded by name, so that only the libraries in use are imported.
@@ -49,8 +47,7 @@ class Outputs:
             try:
                 write_atomically(path, render(report))
             except OSError as error:
-                summary = f"--{name} {path}: {error.strerror}"
-                failures.append(Finding(Cause.BAD_INPUT, "fail", [], summary))
+                failures.append(f"--{name} {path}: {why_unwritable(error)}")
         if os.environ.get("GITHUB_ACTIONS") == "true":
             self._tell_github(report)
         return failures

@@ -38,6 +38,18 @@ def preflight(**flags: Any) -> int:
     Example:
       gpucheck preflight --hostfile hosts --level quick --junit preflight.xml
     """
-    from gpucheck.cli.preflight_run import run_preflight
+    from gpucheck.cli.outputs import Outputs
+    from gpucheck.cli.running import run_in_terminal
+    from gpucheck.commands.preflight import preflight
+    from gpucheck.model.report import Report
+    from gpucheck.render.terminal import Terminal
 
-    return run_preflight(flags)
+    outputs = Outputs(flags, inputs=[flags["hostfile"], flags["policy"]])
+    outputs.refuse_mistakes()
+
+    def command(terminal: Terminal) -> Report:
+        report = preflight(_progress=terminal, **flags)
+        terminal.close()
+        return report.with_unwritten(outputs.write(report))
+
+    return run_in_terminal(command, flags)

@@ -16,13 +16,23 @@ from gpucheck.cli.cluster_options import PATH, cluster_options
     help="Write the plan for your own launcher: a hostfile, env.sh, and DeepSpeed's --include.",
 )
 @cluster_options
-def probe(**flags: Any) -> int:
+def probe(export: str | None, **flags: Any) -> int:
     """Read every host, test the network, and print findings and the plan.
 
     \b
     Example:
       gpucheck probe --hostfile hosts --export plan
     """
-    from gpucheck.cli.probe_run import run_probe
+    from gpucheck.cli.export import export_folder, write_export
+    from gpucheck.cli.running import run_in_terminal
+    from gpucheck.commands.probe import probe
+    from gpucheck.model.report import Report
+    from gpucheck.render.terminal import Terminal
 
-    return run_probe(flags)
+    folder = None if export is None else export_folder(export, flags["hostfile"])
+
+    def command(terminal: Terminal) -> Report:
+        report = probe(_progress=terminal, **flags)
+        return write_export(report, folder, terminal) if folder else report
+
+    return run_in_terminal(command, flags)

@@ -32,8 +32,8 @@ def report(file: str, **flags: Any) -> int:
     outputs.refuse_mistakes()
     saved = read_report(path)
     if failures := outputs.write(saved):
-        raise InputError("; ".join(failure.summary for failure in failures))
-    Terminal(to_stderr=flags["as_json"], show_launch=False).replay(saved)
+        raise InputError("; ".join(failures))
+    Terminal(as_json=flags["as_json"], show_launch=False).replay(saved)
     if flags["as_json"]:
         click.echo(to_json(saved))
     return 0

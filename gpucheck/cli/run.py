@@ -21,7 +21,7 @@ from gpucheck.cli.cluster_options import cluster_options
     "--min-gpus allows it. [default: 0]",
 )
 @cluster_options
-def run(words: tuple[str, ...], max_restarts: int, **flags: Any) -> int:
+def run(words: tuple[str, ...], **flags: Any) -> int:
     """Validate the devices, then start COMMAND once for each GPU, as torchrun or mpirun would.
 
     The exit code is the job's. The first rank to fail is named, and the output is explained.
@@ -31,16 +31,8 @@ def run(words: tuple[str, ...], max_restarts: int, **flags: Any) -> int:
       gpucheck run --hostfile hosts -- python train.py --epochs 3
       gpucheck run --hostfile hosts -- ./all_reduce_perf -b 8 -e 128M -f 2
     """
-    from gpucheck.cli import running
-    from gpucheck.commands.run import run as run_job
-    from gpucheck.inputs.linked_mpi import mpirun_for, refuse_a_second_launcher
-    from gpucheck.inputs.options import make_options
-    from gpucheck.render.job_terminal import JobTerminal
+    from gpucheck.cli.running import run_in_terminal
+    from gpucheck.commands.run import run
+    from gpucheck.render.terminal import JobTerminal
 
-    refuse_a_second_launcher(words)
-    flags["mpirun"] = flags["mpirun"] or mpirun_for(words)
-    return running.run(
-        lambda terminal: run_job(words, max_restarts, make_options(**flags), terminal),
-        flags,
-        JobTerminal,
-    )
+    return run_in_terminal(lambda shown: run(words, _progress=shown, **flags), flags, JobTerminal)

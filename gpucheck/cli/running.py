@@ -1,8 +1,8 @@
-"""From parsed flags to an exit code: options, signals, output."""
+"""Running a command in a terminal: signals, the last lines and the JSON."""
 
 import signal
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -10,18 +10,18 @@ from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding
 from gpucheck.model.report import EXIT_BAD_INPUT, Report
 from gpucheck.render.document import to_json
-from gpucheck.render.terminal import NcclTestsTerminal, Terminal
-
-T = TypeVar("T", bound=Terminal)
+from gpucheck.render.terminal import Terminal
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run(command: Callable[[T], Report], flags: dict[str, Any], kind: type[T]) -> int:
-    """Takes --json from `flags`."""
+def run_in_terminal(
+    command: Callable[[Terminal], Report], flags: dict[str, Any], kind: type[Terminal] = Terminal
+) -> int:
+    """Run `command` and give its exit code. This removes --json from `flags` first."""
     as_json = flags.pop("as_json")
     _interrupt_once()
-    terminal = kind(to_stderr=as_json or kind is NcclTestsTerminal, show_launch=flags["dry_run"])
+    terminal = kind(as_json=as_json, show_launch=flags.get("dry_run", False))
     try:
         report = command(terminal)
     finally:
@@ -33,16 +33,12 @@ def run(command: Callable[[T], Report], flags: dict[str, Any], kind: type[T]) ->
 
 
 def bad_input_report(command: str, message: str) -> Report:
-    report = Report(command=command, findings=[Finding(Cause.BAD_INPUT, "fail", [], message)])
-    return report.conclude(EXIT_BAD_INPUT)
-
-
-def print_bad_input(command: str, message: str) -> None:
-    click.echo(to_json(bad_input_report(command, message)))
+    refusal = Finding(Cause.BAD_INPUT, "fail", [], message)
+    return Report(command=command).concluded(EXIT_BAD_INPUT, [refusal])
 
 
 def _interrupt_once() -> None:
-    """A second Ctrl-C must not cut short the clean-up that the first began."""
+    """Make every ending signal a Ctrl-C. A second must not cut short the clean-up."""
 
     def interrupt(*_: object) -> None:
         for ending in _ENDING_SIGNALS:

@@ -42,6 +42,8 @@ def train(**flags: Any) -> int:
             raise click.UsageError("Missing argument 'CONFIG'.")
         flags["config"], flags["resume"] = flags["resume"], "latest"  # --resume CONFIG
 
-    from gpucheck.cli.train_run import run_train
+    from gpucheck.cli.running import run_in_terminal
+    from gpucheck.commands.train import train
+    from gpucheck.render.training import TrainingTerminal
 
-    return run_train(flags)
+    return run_in_terminal(lambda shown: train(_progress=shown, **flags), flags, TrainingTerminal)

@@ -1,9 +1,10 @@
 """gpucheck allreduce, and the other collectives."""
 
-from msgspec.structs import replace
+from collections.abc import Iterable
+from typing import Any, Unpack
 
 from gpucheck.checks.job.baseline import check_baseline, require_comparable
-from gpucheck.checks.job.launch import check_fault, check_rows
+from gpucheck.checks.job.launch import check_rows
 from gpucheck.checks.job.performance import (
     assess,
     check_gates,
@@ -11,131 +12,178 @@ from gpucheck.checks.job.performance import (
     mpi_transports,
     require_judgeable,
 )
-from gpucheck.checks.request import check_strict
+from gpucheck.checks.request import check_gpus_are_used, check_links_are_left, check_strict
 from gpucheck.collectives.table import COLLECTIVES
+from gpucheck.inputs.benchmark import read_gates, read_sweep
+from gpucheck.inputs.options import ClusterOptions, make_options
 from gpucheck.model.causes import Cause
+from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding, overall_status
-from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
-from gpucheck.model.performance import Gates
+from gpucheck.model.performance import Performance
 from gpucheck.model.plan import Plan
-from gpucheck.model.report import EXIT_FAILED, EXIT_PASSED, Report, exit_code_for
-from gpucheck.model.sweep import Case, Sweep
+from gpucheck.model.report import EXIT_FAILED, Report, exit_code_for
+from gpucheck.model.spelling import nearest
+from gpucheck.model.sweep import Case, Row
 from gpucheck.model.units import format_size
 from gpucheck.planner.cases import plan_cases
 from gpucheck.planner.links import Traffic, slowest_link
-from gpucheck.planner.mpirun import launch_command
-from gpucheck.runtime.launcher.cluster import Cluster
 from gpucheck.runtime.launcher.launch import Launch, run_together
 from gpucheck.runtime.protocol import messages
-from gpucheck.stages.lifetime import on_cluster
-from gpucheck.stages.network import retest_planned_network
-from gpucheck.stages.preparation import Preparation
-from gpucheck.stages.progress import Progress
+from gpucheck.stages.command import Command, Outcome
+from gpucheck.stages.pipeline import Pipeline
+from gpucheck.stages.progress import SILENT, Progress
 
 _ROWS_KEPT_WHEN_ENDLESS = 100_000
 
 
-def benchmark(sweep: Sweep, gates: Gates, options: Options, progress: Progress) -> Report:
-    run = _BenchmarkRun(sweep, gates, options, progress)
-    return on_cluster(run.report, options, progress, run.work)
+def benchmark(
+    collective: str = "allreduce",
+    *,
+    min_bytes: int | None = None,
+    max_bytes: int | None = None,
+    step_factor: int = 2,
+    iterations: int = 20,
+    min_busbw_gb_s: float | None = None,
+    **cluster: Unpack[ClusterOptions],
+) -> Report:
+    """Validate the devices, then time and check a collective of floats at each size."""
+    if collective not in COLLECTIVES:
+        raise InputError(f"{collective} is not a collective{nearest(collective, COLLECTIVES)}")
+    flags: dict[str, Any] = {
+        "min_bytes": min_bytes,
+        "max_bytes": max_bytes,
+        "step_factor": step_factor,
+        "iterations": iterations,
+    }
+    counts = [count for count in flags.values() if count is not None]
+    if not all(isinstance(count, int) and count >= 1 for count in counts) or step_factor < 2:
+        raise InputError("sizes and iterations are whole numbers from 1, and step_factor from 2")
+    if min_busbw_gb_s is not None and not min_busbw_gb_s > 0:
+        raise InputError("min_busbw_gb_s must be above 0")
+    return Benchmark(make_options(**cluster), SILENT, collective, min_busbw_gb_s, **flags).execute()
 
 
-class _BenchmarkRun:
-    def __init__(self, sweep: Sweep, gates: Gates, options: Options, progress: Progress) -> None:
-        self.report = Report(command=sweep.collective, sweep=sweep)
-        self._sweep, self._gates, self._options, self._progress = sweep, gates, options, progress
+class Benchmark(Command):
+    def __init__(
+        self,
+        options: Options,
+        progress: Progress,
+        collective: str,
+        min_busbw_gb_s: float | None,
+        baseline: str | None = None,
+        **sweep_flags: Any,
+    ) -> None:
+        super().__init__(options, progress)
+        self._collective = COLLECTIVES[collective]
+        self._sweep = read_sweep(collective, sweep_flags, options.env)
+        self._gates = read_gates(min_busbw_gb_s, baseline, options.env)
+        self._cases: list[Case] = []
+        self._launch: Launch | None = None
+        self._rows: list[Row] = []
+        self._rank_pids: dict[int, int] = {}
         self._transports: set[str] = set()
+        self._capped_bytes: int | None = None
+        self._performance: Performance | None = None
+        self._verdicts: list[Finding] = []
 
-    def work(self, cluster: Cluster) -> int:
-        report, options = self.report, self._options
-        preparation = Preparation(cluster, options, report)
-        preparation.plan()
-        if not options.dry_run:
-            preparation.try_gpus()
-        if plan := report.plan:
-            report.cases = self._cases(plan)
-            report.launch = launch_command(plan, cluster.by_name, options)
-        self._progress.planned(report)
-        if plan is None or options.dry_run:
-            return EXIT_PASSED if plan else EXIT_FAILED
+    def vet(self, plan: Plan | None, findings: list[Finding]) -> Iterable[Finding]:
+        return check_gpus_are_used(plan, self.options)
 
-        report.job = "fail"
-        tasks = [messages.Task(self._sweep, report.cases)]
-        launch = Launch(cluster, plan, messages.benchmark_program(tasks), options, self._record)
-        try:
-            run_together(cluster, [launch], "mpirun start-up")
-        finally:  # wrong values count in an interrupted run too
-            verdicts = list(check_rows(report.results, plan))
-            report.findings = verdicts + report.findings
-        if launch.finished:
-            later = self._judge(plan)
-        else:
-            later = self._explain(launch.fault, cluster, plan) if launch.fault else []
-            later = preparation.lost_hosts() + later
-        report.findings = later + report.findings
-        if not launch.finished:
-            return EXIT_FAILED
-        exit_code = exit_code_for(overall_status(verdicts + later))
-        report.job = "fail" if exit_code == EXIT_FAILED else "pass"
-        return exit_code
+    def attempt(self, pipeline: Pipeline) -> Outcome:
+        pipeline.try_gpus()
+        if plan := pipeline.plan:
+            self._cases = self._plan_cases(pipeline, plan)
+            self._verdicts += check_links_are_left(plan, pipeline.hosts, self.options)
+        self.progress.planned(self.report(pipeline))
+        if plan is None:
+            return Outcome(EXIT_FAILED)
 
-    def _cases(self, plan: Plan) -> list[Case]:
-        sweep, collective = self._sweep, COLLECTIVES[self._sweep.collective]
+        if not self.options.dry_run:
+            program = messages.benchmark_program([messages.Task(self._sweep, self._cases)])
+            self._launch = launch = Launch(
+                pipeline.cluster, plan, program, self.options, self._record
+            )
+            run_together(pipeline.cluster, [launch], "mpirun start-up")
+            if not launch.finished:
+                self._verdicts += self._explain(pipeline, launch)
+                return Outcome(EXIT_FAILED)
+            self._verdicts += self._judge(pipeline, plan)
+        return Outcome(exit_code_for(overall_status(self._job_findings())))
+
+    def describe(self, pipeline: Pipeline) -> Report:
+        findings = self._job_findings()
+        has_passed = self._performance is not None and overall_status(findings) != "fail"
+        return Report(
+            command=self._sweep.collective,
+            job=None if self._launch is None else "pass" if has_passed else "fail",
+            findings=findings + pipeline.findings,
+            launch=pipeline.launch_command(),
+            sweep=self._sweep,
+            cases=self._cases,
+            rank_pids=self._rank_pids,
+            capped_bytes=self._capped_bytes,
+            performance=self._performance,
+            results=self._rows,
+        )
+
+    def _plan_cases(self, pipeline: Pipeline, plan: Plan) -> list[Case]:
+        sweep, reduces, rooted = self._sweep, self._collective.reduces, self._collective.rooted
         require_judgeable(self._gates, sweep, plan)
         if self._gates.baseline:
             require_comparable(self._gates.baseline, plan, sweep)
-        hosts, options = self.report.hosts, self._options
-        return plan_cases(
-            sweep, plan, hosts, options, reduces=collective.reduces, rooted=collective.rooted
-        )
+        return plan_cases(sweep, plan, pipeline.hosts, self.options, reduces=reduces, rooted=rooted)
 
-    def _explain(self, fault: JobFault, cluster: Cluster, plan: Plan) -> list[Finding]:
-        finding = check_fault(fault, plan, self.report.hosts)
-        # A hang or an error shows first on whoever was waiting, not where a link went down.
-        may_be_a_link = fault.kind in ("timeout", "rank-failed")
-        cut_off = retest_planned_network(cluster, plan) if may_be_a_link else []
-        dated = [replace(one, summary=f"{one.summary}, since: {fault.stage}") for one in cut_off]
-        return dated or [finding]
+    def _job_findings(self) -> list[Finding]:
+        """Wrong values count in a run that failed or was interrupted too."""
+        findings = list(self._verdicts)
+        if self._launch:
+            findings += check_rows(self._rows, self._launch.plan)
+        if self._capped_bytes:
+            size = format_size(self._capped_bytes)
+            summary = f"sizes above {size} were left out, to fit free memory"
+            findings.append(Finding(Cause.SIZES_CAPPED, "skip", [], summary))
+        return findings
 
-    def _judge(self, plan: Plan) -> list[Finding]:
-        rows, hosts, gates = self.report.results, self.report.hosts, self._gates
-        collective = COLLECTIVES[self._sweep.collective]
+    def _explain(self, pipeline: Pipeline, launch: Launch) -> list[Finding]:
+        if self._capped_bytes is not None and self._capped_bytes < self._sweep.min_bytes:
+            raise InputError(
+                f"-b {format_size(self._sweep.min_bytes)} does not fit in any rank's free memory; "
+                f"the most that fits is {format_size(self._capped_bytes)}"
+            )
+        findings = pipeline.diagnose(launch.plan, launch.fault).findings if launch.fault else []
+        return pipeline.lost_hosts() + findings
+
+    def _judge(self, pipeline: Pipeline, plan: Plan) -> list[Finding]:
+        rows, hosts, gates, env = self._rows, pipeline.hosts, self._gates, self.options.env
         traffic = Traffic(
             self._transports if plan.backend == "nccl" else mpi_transports(plan),
-            self._options.env.get("NCCL_IB_HCA", ""),
-            collective.network_load,
-            collective.uses_every_nic,
+            env.get("NCCL_IB_HCA", ""),
+            self._collective.network_load,
+            self._collective.uses_every_nic,
         )
-        performance = assess(
-            rows, slowest_link(plan, self._sweep, hosts, traffic), traffic.transports
-        )
-        self.report.performance = performance
-        findings = list(check_transport(performance, plan, hosts, self._options.env))
-        findings += check_strict(findings + self.report.findings, self._options)
+        link = slowest_link(plan, self._sweep, hosts, traffic)
+        self._performance = performance = assess(rows, link, traffic.transports)
+        findings = list(check_transport(performance, plan, hosts, env))
+        findings += check_strict(findings + self._job_findings() + pipeline.findings, self.options)
         findings += check_gates(rows, performance, gates)
         if gates.baseline:
             findings += check_baseline(rows, gates.baseline, plan.backend)
         return findings
 
     def _record(self, event: messages.Heard) -> None:
-        report = self.report
         match event:
             case messages.Joined(rank, pid):
-                report.rank_pids[rank] = pid
+                self._rank_pids[rank] = pid
             case messages.Measured(row):
-                report.results.append(row)
-                self._progress.row(row)
-                is_overlong = (
-                    not self._sweep.cycles and len(report.results) > _ROWS_KEPT_WHEN_ENDLESS
-                )
-                if is_overlong and not report.results[0].wrong:
-                    del report.results[0]
+                self._rows.append(row)
+                self.progress.row(row)
+                is_overlong = not self._sweep.cycles and len(self._rows) > _ROWS_KEPT_WHEN_ENDLESS
+                if is_overlong and not self._rows[0].wrong:
+                    del self._rows[0]
             case messages.Capped(max_bytes):
-                report.capped_bytes = max_bytes
-                summary = f"sizes above {format_size(max_bytes)} were left out, to fit free memory"
-                report.findings.append(Finding(Cause.SIZES_CAPPED, "skip", [], summary))
+                self._capped_bytes = max_bytes
             case messages.Transport(name):
                 self._transports.add(name)
             case messages.Output(line):
-                self._progress.output(line)
+                self.progress.output(line)

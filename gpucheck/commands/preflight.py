@@ -1,174 +1,175 @@
 """gpucheck preflight."""
 
 import contextlib
+import os
+from collections.abc import Iterable
+from typing import Literal, Unpack
 
 from msgspec.structs import replace
 
 from gpucheck.checks.gate import apply_gate
-from gpucheck.checks.job import proof as proof_checks
-from gpucheck.checks.job.exercise import check_loads, check_speeds, check_unmeasured
+from gpucheck.checks.job.exercise import check_unmeasured
 from gpucheck.checks.job.performance import check_transport
+from gpucheck.checks.job.proof import check_bandwidth, looks_slow, performance_of
+from gpucheck.checks.request import check_gpus_are_used
 from gpucheck.checks.slurm import nodes_to_exclude
+from gpucheck.inputs.options import ClusterOptions, StrPath, make_options
+from gpucheck.inputs.policy import read_policy
 from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, overall_status
-from gpucheck.model.levels import QUICK, Level
+from gpucheck.model.levels import Level, choose_level
 from gpucheck.model.options import Options
+from gpucheck.model.performance import Performance
 from gpucheck.model.plan import Plan
 from gpucheck.model.proof import Proof
 from gpucheck.model.report import Report, exit_code_for
-from gpucheck.planner.mpirun import launch_command
-from gpucheck.runtime.launcher.cluster import Cluster
-from gpucheck.stages import gpu_work
 from gpucheck.stages.collective_test import CollectiveTest
+from gpucheck.stages.command import Command, Outcome
 from gpucheck.stages.culprit import CulpritSearch
-from gpucheck.stages.lifetime import on_cluster
-from gpucheck.stages.network import retest_planned_network
+from gpucheck.stages.gpu_exercise import exercise_gpus
+from gpucheck.stages.gpus import GpuId
 from gpucheck.stages.network_speeds import time_networks
-from gpucheck.stages.preparation import Preparation
-from gpucheck.stages.progress import Progress
+from gpucheck.stages.pipeline import Pipeline
+from gpucheck.stages.progress import SILENT, Progress
 from gpucheck.stages.retests import HostLostError, Retests
 
+LevelName = Literal["quick", "standard", "long"]
+
 _MOST_PROOFS = 3
+_SLOWNESS = (Cause.SLOW_HOST, Cause.SLOW_GPU, Cause.SLOW_LINK)
 
 
-def preflight(level: Level, options: Options, progress: Progress, *, allow_cpu: bool) -> Report:
-    report = Report(command="preflight", level=level.name)
+def preflight(
+    *,
+    level: LevelName | None = None,
+    duration_s: float | None = None,
+    allow_cpu: bool = False,
+    policy: StrPath | None = None,
+    _progress: Progress = SILENT,
+    **cluster: Unpack[ClusterOptions],
+) -> Report:
+    """Run every check, test each GPU, and prove an all-reduce and a broadcast."""
+    options, chosen = make_options(**cluster), choose_level(level, duration_s)
+    if policy is not None:
+        options = replace(options, policy=read_policy(os.fspath(policy)))
+    return _Preflight(options, _progress, chosen, allow_cpu=allow_cpu).execute()
 
-    def work(cluster: Cluster) -> int:
-        # Under --strict too, one run should show everything that is wrong.
-        proven = _Preflight(cluster, level, replace(options, strict=False), progress, report).run()
-        report.findings = apply_gate(report.findings, proven, options, allow_cpu=allow_cpu)
-        if options.allocation:
-            report.slurm_exclude = nodes_to_exclude(
-                options.allocation, report.hosts, report.findings
-            )
-        progress.planned(report)
-        return exit_code_for(overall_status(report.findings))
 
-    return on_cluster(report, options, progress, work)
-
-
-class _Preflight:
+class _Preflight(Command):
     def __init__(
-        self, cluster: Cluster, level: Level, options: Options, progress: Progress, report: Report
+        self, options: Options, progress: Progress, level: Level, *, allow_cpu: bool
     ) -> None:
-        self._cluster, self._level, self._options, self._report = cluster, level, options, report
-        self._preparation = Preparation(cluster, options, report)
-        self._collective_test = CollectiveTest(cluster, options, progress)
+        super().__init__(options, progress)
+        self._level, self._allow_cpu = level, allow_cpu
         self._slow_ratio = options.policy.thresholds.slow_link_ratio
+        self._launch: list[str] | None = None
+        self._proof: Proof | None = None  # the latest, over a whole plan
+        self._performance: Performance | None = None
+        self._searches: list[Retests] = []
         self._has_compared_hosts = False
-        self._judged: set[tuple[str, str]] = set()
+        self._proven: Plan | None = None
+        self._gated: list[Finding] | None = None
 
-    def run(self) -> Plan | None:
-        """The plan that passed, if one did."""
-        report, preparation = self._report, self._preparation
-        preparation.plan()
-        if self._options.dry_run:
-            report.launch = self._launch_command(report.plan) if report.plan else None
-            return None
-        preparation.add(time_networks(self._cluster, report.networks, self._slow_ratio))
+    def options_for(self, hosts: list[Host]) -> Options:
+        # Under --strict too, one run should show everything that is wrong. The gate applies it.
+        return replace(self.options, strict=False)
+
+    def vet(self, plan: Plan | None, findings: list[Finding]) -> Iterable[Finding]:
+        return check_gpus_are_used(plan, self.options)
+
+    def attempt(self, pipeline: Pipeline) -> Outcome:
+        if self.options.dry_run:
+            self._launch = pipeline.launch_command()
+        else:
+            self._test(pipeline)
+        self._gated = apply_gate(
+            pipeline.findings, self._proven, self.options, allow_cpu=self._allow_cpu
+        )
+        self.progress.planned(self.report(pipeline))
+        return Outcome(exit_code_for(overall_status(self._gated)))
+
+    def describe(self, pipeline: Pipeline) -> Report:
+        findings = pipeline.findings if self._gated is None else self._gated
+        exclude = None
+        if allocation := self.options.allocation:
+            exclude = nodes_to_exclude(allocation, pipeline.hosts, findings)
+        return Report(
+            command="preflight",
+            level=self._level.name,
+            job="pass" if self._proven else "fail" if self._proof else None,
+            findings=findings,
+            launch=self._launch,
+            results=self._proof.rows if self._proof else [],
+            performance=self._performance,
+            pairs=[pair for search in self._searches for pair in search.pairs],
+            search_rounds=self._search_rounds(),
+            slurm_exclude=exclude,
+        )
+
+    def _test(self, pipeline: Pipeline) -> None:
+        pipeline.add(time_networks(pipeline.cluster, pipeline.network.networks, self._slow_ratio))
+        judged: set[GpuId] = set()
         # What is left after a culprit is a new plan, and has to be proven in its turn.
         for _ in range(_MOST_PROOFS):
-            self._exercise_gpus()
-            if (plan := report.plan) is None:
-                break
-            proof = self._prove(plan)
-            preparation.read_again()
-            if report.plan and report.plan.hosts == plan.hosts:
-                return self._accept(proof) if proof.passed else None
-        return None
-
-    def _exercise_gpus(self) -> None:
-        """Until the plan has none that is new: under -g, a spare replaces one that is left out."""
-        report, preparation, options = self._report, self._preparation, self._options
-        while (
-            report.plan and report.plan.backend == "nccl" and _gpus_in(report.plan) - self._judged
-        ):
-            preparation.try_gpus(self._level.exercise)
-            if (plan := report.plan) is None:
+            judged = exercise_gpus(pipeline, self._level.exercise, judged)
+            if (plan := pipeline.plan) is None:
                 return
-            self._judged |= _gpus_in(plan)
-            self._time_suspects_alone(plan)
-            hosts = [host for host in report.hosts if host.trials]
-            preparation.add(check_loads(hosts, options.policy.thresholds))
-            preparation.add(check_speeds(hosts, options.policy))
-            if report.plan and _gpus_in(report.plan) <= self._judged:
-                preparation.add_failures(
-                    gpu_work.copy_between_gpus(self._cluster, report.plan, options)
-                )
+            proof = self._prove(pipeline, plan)
+            pipeline.read_counters()
+            if pipeline.plan and pipeline.plan.hosts == plan.hosts:
+                if proof.passed:
+                    self._accept(pipeline, plan)
+                return
 
-    def _time_suspects_alone(self, plan: Plan) -> None:
-        """Neighbours that share a PCIe switch or a power supply can make a good GPU look slow."""
-        hosts = [self._cluster.by_name[host.name] for host in plan.hosts]
-        slow = {
-            (f.hosts[0], f.gpu) for f in check_speeds(hosts, self._options.policy) if f.left_out
-        }
-        queues = [
-            [
-                (host.name, str(gpu.uuid))
-                for gpu in host.known.gpus
-                if (host.name, gpu.label) in slow
-            ]
-            for host in hosts
-        ]
-        while turn := {queue.pop() for queue in queues if queue}:
-            self._cluster.begin("timing slow GPUs alone")
-            failures = gpu_work.run_trials(self._cluster, plan, turn, QUICK.exercise, self._options)
-            self._preparation.add_failures(failures)
-
-    def _prove(self, plan: Plan) -> Proof:
-        report, level = self._report, self._level
-        report.job, report.launch = "fail", self._launch_command(plan)
-        (proof,) = self._collective_test.prove([plan], level, "a checked all-reduce and broadcast")
-        report.results = proof.rows
-        report.performance = proof_checks.performance_of(proof, report.hosts, self._options)
+    def _prove(self, pipeline: Pipeline, plan: Plan) -> Proof:
+        test, level = CollectiveTest(pipeline.cluster, self.options, self.progress), self._level
+        self._launch, self._proof = pipeline.launch_command(), Proof(plan)
+        (proof,) = test.prove([plan], level, "a checked all-reduce and broadcast")
+        self._proof, self._performance = proof, performance_of(proof, pipeline.hosts, self.options)
         if proof.passed and (seconds := level.link_burn_in_s(on_gpus=plan.backend == "nccl")):
-            burn_in = self._collective_test.burn_in(proof, level, seconds)
+            burn_in = test.burn_in(proof, level, seconds)
             proof = proof if burn_in.passed else burn_in
-        if not proof.lost_a_host and (not proof.passed or self._wants_comparison(proof)):
+
+        if proof.fault and (host_faults := pipeline.diagnose(plan, proof.fault).host_faults):
+            pipeline.add_failures(map(_left_out_if_alone, host_faults))
+        elif not proof.lost_a_host and (not proof.passed or self._may_be_slowed(pipeline, plan)):
             with contextlib.suppress(HostLostError):
-                self._find_culprits(proof)
+                self._find_culprits(pipeline, test, proof)
         return proof
 
-    def _wants_comparison(self, proof: Proof) -> bool:
+    def _may_be_slowed(self, pipeline: Pipeline, plan: Plan) -> bool:
         """Whether to look for a straggler, which one figure for the whole plan cannot show."""
-        report, policy = self._report, self._options.policy
         if self._has_compared_hosts:
             return False
         self._has_compared_hosts = True
-        if overall_status(proof_checks.check_bandwidth(report.performance, policy)) != "pass":
+        if overall_status(check_bandwidth(self._performance, self.options.policy)) != "pass":
             return True
-        is_doubted = proof_checks.looks_slow(report, self._slow_ratio)
-        return len(proof.plan.hosts) > 2 and (self._level.always_in_pairs or is_doubted)
+        is_doubted = looks_slow(pipeline.findings, self._performance, self._slow_ratio)
+        return len(plan.hosts) > 2 and (self._level.always_in_pairs or is_doubted)
 
-    def _find_culprits(self, proof: Proof) -> None:
-        cluster, preparation = self._cluster, self._preparation
-        if proof.fault and (cut_off := retest_planned_network(cluster, proof.plan)):
-            preparation.add_failures(map(_leave_out_if_alone, cut_off))
-            return
-        retests = Retests(self._collective_test, proof, self._level, cluster.by_name, self._report)
-        for finding in CulpritSearch(retests, proof, cluster.by_name, self._slow_ratio).run():
-            is_an_opinion = finding.id in (Cause.SLOW_HOST, Cause.SLOW_GPU, Cause.SLOW_LINK)
-            (preparation.add if is_an_opinion else preparation.add_failures)([finding])
+    def _find_culprits(self, pipeline: Pipeline, test: CollectiveTest, proof: Proof) -> None:
+        hosts = pipeline.cluster.by_name
+        retests = Retests(test, proof, self._level, hosts, self._search_rounds())
+        self._searches.append(retests)
+        for finding in CulpritSearch(retests, proof, hosts, self._slow_ratio).run():
+            # A policy may accept a slow device, but never one that failed.
+            (pipeline.add if finding.id in _SLOWNESS else pipeline.add_failures)([finding])
 
-    def _accept(self, proof: Proof) -> Plan:
-        report, options = self._report, self._options
-        assert report.performance is not None
-        report.job = "pass"
-        self._preparation.add(
-            check_transport(report.performance, proof.plan, report.hosts, options.env)
+    def _accept(self, pipeline: Pipeline, plan: Plan) -> None:
+        assert self._performance is not None
+        self._proven, options = plan, self.options
+        pipeline.add(
+            [
+                *check_transport(self._performance, plan, pipeline.hosts, options.env),
+                *check_bandwidth(self._performance, options.policy),
+                *check_unmeasured(plan, pipeline.hosts, options.policy),
+            ]
         )
-        self._preparation.add(proof_checks.check_bandwidth(report.performance, options.policy))
-        self._preparation.add(check_unmeasured(proof.plan, report.hosts, options.policy))
-        return proof.plan
 
-    def _launch_command(self, plan: Plan) -> list[str]:
-        return launch_command(plan, self._cluster.by_name, self._options)
+    def _search_rounds(self) -> int:
+        return self._searches[-1].rounds if self._searches else 0
 
 
-def _gpus_in(plan: Plan) -> set[tuple[str, str]]:
-    return {(host.name, gpu) for host in plan.hosts for gpu in host.gpus}
-
-
-def _leave_out_if_alone(finding: Finding) -> Finding:
+def _left_out_if_alone(finding: Finding) -> Finding:
     return replace(finding, left_out=finding.hosts) if len(finding.hosts) == 1 else finding

@@ -1,30 +1,42 @@
 """gpucheck probe."""
 
+from typing import Unpack
+
+from gpucheck.inputs.options import ClusterOptions, make_options
 from gpucheck.model.findings import overall_status
 from gpucheck.model.options import Options
 from gpucheck.model.report import EXIT_FAILED, Report, exit_code_for
-from gpucheck.planner.mpirun import launch_command, nccl_tests_command
-from gpucheck.runtime.launcher.cluster import Cluster
-from gpucheck.stages.lifetime import on_cluster
-from gpucheck.stages.preparation import Preparation
-from gpucheck.stages.progress import Progress
+from gpucheck.planner.mpirun import nccl_tests_command
+from gpucheck.stages.command import Command, Outcome
+from gpucheck.stages.pipeline import Pipeline
+from gpucheck.stages.progress import SILENT, Progress
 
 
-def probe(options: Options, progress: Progress, *, compute: bool) -> Report:
-    report = Report(command="probe")
+def probe(
+    *, compute: bool = False, _progress: Progress = SILENT, **cluster: Unpack[ClusterOptions]
+) -> Report:
+    """Read every host, test the network, and plan."""
+    return _Probe(make_options(**cluster), _progress, compute=compute).execute()
 
-    def work(cluster: Cluster) -> int:
-        preparation = Preparation(cluster, options, report)
-        preparation.plan()
-        if compute and not options.dry_run:
-            preparation.try_gpus()
-        preparation.read_again()
-        if report.plan:
-            report.nccl_tests_command = nccl_tests_command(report.plan, report.hosts, options)
-            if options.dry_run:
-                report.launch = launch_command(report.plan, cluster.by_name, options)
-        progress.planned(report)
-        exit_code = exit_code_for(overall_status(report.findings))
-        return exit_code if report.plan else exit_code or EXIT_FAILED
 
-    return on_cluster(report, options, progress, work)
+class _Probe(Command):
+    def __init__(self, options: Options, progress: Progress, *, compute: bool) -> None:
+        super().__init__(options, progress)
+        self._compute = compute
+
+    def attempt(self, pipeline: Pipeline) -> Outcome:
+        if self._compute:
+            pipeline.try_gpus()
+        pipeline.read_counters()
+        self.progress.planned(self.report(pipeline))
+        exit_code = exit_code_for(overall_status(pipeline.findings))
+        return Outcome(exit_code if pipeline.plan else exit_code or EXIT_FAILED)
+
+    def describe(self, pipeline: Pipeline) -> Report:
+        plan, options = pipeline.plan, self.options
+        return Report(
+            command="probe",
+            findings=pipeline.findings,
+            launch=pipeline.launch_command() if options.dry_run else None,
+            nccl_tests_command=nccl_tests_command(plan, pipeline.hosts, options) if plan else None,
+        )

@@ -1,163 +1,177 @@
-"""gpucheck run: validate, start the user's command on the plan, and restart it if asked."""
+"""gpucheck run: validate the devices, start the user's command, and restart it if asked."""
 
 import os
 import secrets
-import signal
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
+from typing import Unpack
 
 from msgspec.structs import replace
 
 from gpucheck.checks.job import command as checks
-from gpucheck.checks.job.launch import check_fault
 from gpucheck.checks.slurm import nodes_to_exclude
+from gpucheck.inputs.environment import job_env
+from gpucheck.inputs.files import why_unwritable
+from gpucheck.inputs.options import ClusterOptions, StrPath, checked_restarts, make_options
+from gpucheck.inputs.program import mpirun_for, read_command
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding, Status
+from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
-from gpucheck.model.report import EXIT_FAILED, EXIT_PASSED, Report, Run
+from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PASSED, Report, Run
 from gpucheck.planner.mpirun import may_use_rdma
 from gpucheck.runtime.launcher import job_signals
 from gpucheck.runtime.launcher.cluster import Cluster
 from gpucheck.runtime.launcher.command_launch import STAGE, CommandLaunch
 from gpucheck.runtime.launcher.launch import run_together
 from gpucheck.runtime.protocol import messages
-from gpucheck.stages.lifetime import on_cluster
-from gpucheck.stages.network import retest_planned_network
-from gpucheck.stages.preparation import Preparation
-from gpucheck.stages.progress import RunProgress
+from gpucheck.stages.command import Command, Outcome
+from gpucheck.stages.pipeline import Pipeline
+from gpucheck.stages.progress import SILENT, Progress
 
 # The job waits for this. Only a spare network that is dead for all gets no second, longer try.
 _FIRST_DIAL_S = 0.5
-_CALLERS_VARIABLES = ("PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "OMP_NUM_THREADS")
 
 
-def run(words: Sequence[str], max_restarts: int, options: Options, progress: RunProgress) -> Report:
-    options = replace(options, runs_users_job=True, first_dial_s=_FIRST_DIAL_S)
-    job = _Job(words, max_restarts, options, progress)
-    # A notice that is meant for the job must not end gpucheck while there is none.
-    with job_signals.handled(job_signals.NOTICES, lambda _: None):
-        while True:
-            on_cluster(job.report, options, progress, job.attempt)
-            if not job.may_restart or job.outcome.restarts == max_restarts:
-                return job.report
-            progress.warn(job.report)
-            job.outcome.restarts += 1
-            progress.note(f"restart {job.outcome.restarts} of {max_restarts}")
+def run(
+    command: Sequence[StrPath],
+    *,
+    max_restarts: int = 0,
+    _progress: Progress = SILENT,
+    **cluster: Unpack[ClusterOptions],
+) -> Report:
+    """Validate the devices, then start `command` once for each GPU. Its output is passed on."""
+    words = read_command(command)
+    cluster["mpirun"] = cluster.get("mpirun") or mpirun_for(words)
+    options = replace(make_options(**cluster), runs_users_job=True, first_dial_s=_FIRST_DIAL_S)
+    with job_signals.notices_ignored():
+        return _Run(options, _progress, checked_restarts(max_restarts), words).execute()
 
 
-class _Job:
+class _Run(Command):
     def __init__(
-        self, words: Sequence[str], max_restarts: int, options: Options, progress: RunProgress
+        self, options: Options, progress: Progress, max_restarts: int, words: list[str]
     ) -> None:
-        self.outcome, self.may_restart = Run(), False
-        self.report = Report(command="run", run=self.outcome)
-        self._words, self._options, self._progress = words, options, progress
-        self._max_restarts, self._run_id = max_restarts, secrets.token_hex(8)
-        self._failures: list[Finding] = []
+        super().__init__(options, progress, max_restarts)
+        self._words, self._run_id = list(map(os.fsencode, words)), secrets.token_hex(8)
         try:
             self._folder = bytes(Path.cwd())
         except FileNotFoundError:
             raise InputError("the current folder no longer exists") from None
+        self._command: list[str] | None = None
+        self._launch: CommandLaunch | None = None  # the latest that was started
+        self._failures: list[Finding] = []  # of every launch so far
+        self._ending: list[Finding] = []  # why the latest launch ended, if not by its own failure
+        self._unwritten: dict[str, Finding] = {}  # by stream
 
-    def attempt(self, cluster: Cluster) -> int:
-        report, options, self.may_restart = self.report, self._options, False
-        left_out = [own for own in self._failures if own.left_out]
-        vet = partial(checks.check_whole_cluster, options)
-        preparation = Preparation(cluster, options, report, failures=left_out, vet=vet)
-        preparation.plan()
-        if not options.dry_run:
-            preparation.try_gpus()
-        report.findings += [own for own in self._failures if not own.left_out]
-        if options.allocation and report.plan is None:
-            report.slurm_exclude = nodes_to_exclude(
-                options.allocation, report.hosts, report.findings
-            )
-        launch = self._launch(cluster, report.plan) if report.plan else None
-        report.launch = launch.command() if launch else None
-        self._progress.planned(report)
-        if launch is None or options.dry_run:
-            return EXIT_PASSED if launch else self.outcome.exit_status or EXIT_FAILED
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self._failures if finding.left_out]
 
-        report.job, self._current = "fail", launch
-        self._progress.close()
+    def vet(self, plan: Plan | None, findings: list[Finding]) -> Iterable[Finding]:
+        return checks.check_whole_cluster(self.options, plan, findings)
+
+    def attempt(self, pipeline: Pipeline) -> Outcome:
+        self._ending = []
+        pipeline.try_gpus()
+        launch = self._new_launch(pipeline.cluster, pipeline.plan) if pipeline.plan else None
+        self._command = launch.command() if launch else None
+        self.progress.planned(self.report(pipeline))
+        if launch is None:
+            return Outcome(self._outcome().exit_status or EXIT_FAILED)
+        if self.options.dry_run:
+            return Outcome(EXIT_PASSED)
+
+        self._launch = launch
+        self.progress.close()
         with job_signals.passed_on(launch):
-            run_together(cluster, [launch], "starting the job")
-        self.outcome.exit_status = EXIT_PASSED if launch.finished else launch.status
-        self.outcome.failed_rank = launch.fault.rank if launch.fault else None
+            run_together(pipeline.cluster, [launch], "starting the job")
         if launch.was_interrupted:
             status: Status = "warn" if launch.finished else "fail"
-            summary = "the job was sent a signal to end"
-            report.findings.insert(0, Finding(Cause.INTERRUPTED, status, [], summary))
+            self._ending = [
+                Finding(Cause.INTERRUPTED, status, [], "the job was sent a signal to end")
+            ]
         elif not launch.finished:
-            report.findings[:0] = preparation.lost_hosts() + self._blame(launch, cluster)
-            self.may_restart = True
-        report.job = "pass" if launch.finished else "fail"
-        return EXIT_PASSED if launch.finished else launch.status or EXIT_FAILED
+            self._failures += self._blame(pipeline, launch, launch.fault) if launch.fault else []
+            self._ending = pipeline.lost_hosts()
+        if launch.finished:
+            return Outcome(EXIT_BAD_INPUT if self._unwritten else EXIT_PASSED)
+        return Outcome(launch.status or EXIT_FAILED, may_restart=not launch.was_interrupted)
 
-    def _blame(self, launch: CommandLaunch, cluster: Cluster) -> list[Finding]:
-        if (fault := launch.fault) is None:
-            return []
-        if launch.status is None:  # it was mpirun or a shim that went, and not the user's program
-            fault = replace(fault, stage=STAGE) if launch.has_started else fault
-            findings = [check_fault(fault, launch.plan, cluster.hosts)]
-        elif fault.rank in launch.victims:
-            waited = checks.only_victims_failed(fault, launch.plan, launch.stragglers)
-            findings = [*filter(None, [fault.explained]), waited]
+    def describe(self, pipeline: Pipeline) -> Report:
+        launch, allocation = self._launch, self.options.allocation
+        failures = [finding for finding in self._failures if finding not in pipeline.findings]
+        findings = [*self._unwritten.values(), *self._ending, *failures, *pipeline.findings]
+        exclude = None
+        if allocation and pipeline.plan is None:
+            exclude = nodes_to_exclude(allocation, pipeline.hosts, findings)
+        return Report(
+            command="run",
+            job=None if launch is None else "pass" if launch.finished else "fail",
+            findings=findings,
+            launch=self._command,
+            run=self._outcome(),
+            slurm_exclude=exclude,
+        )
+
+    def _outcome(self) -> Run:
+        if (launch := self._launch) is None:
+            return Run(restarts=self.restarts)
+        exit_status = EXIT_PASSED if launch.finished else launch.status
+        return Run(exit_status, launch.fault.rank if launch.fault else None, self.restarts)
+
+    def _blame(self, pipeline: Pipeline, launch: CommandLaunch, fault: JobFault) -> list[Finding]:
+        plan = launch.plan
+        fault = replace(fault, stage=STAGE) if launch.has_started else fault
+        diagnosis = pipeline.diagnose(plan, fault)
+        if diagnosis.host_faults or launch.status is None:  # None: mpirun ended, and not the job
+            return diagnosis.findings
+        if fault.rank in launch.victims:
+            first = checks.only_victims_failed(fault, plan, launch.stragglers)
         else:
-            first = checks.failed_first(fault, launch.plan, cluster.by_name)
+            first = checks.failed_first(fault, plan, pipeline.cluster.by_name)
             # What fails on several ranks at once is the program, and no one device.
-            if self.outcome.restarts < self._max_restarts and len(launch.culprits) == 1:
-                first = checks.without_culprit(first, launch.plan, self._options)
-            findings = [*filter(None, [fault.explained]), first]
-        # The first to fail may only have been the first to notice that a link went down.
-        if cut_off := retest_planned_network(cluster, launch.plan):
-            findings = cut_off + [replace(own, left_out=[]) for own in findings]
-        self._failures += findings
-        return findings
+            if self.restarts < self.max_restarts and len(launch.culprits) == 1:
+                first = checks.without_culprit(first, plan, self.options)
+        return [*filter(None, [fault.explained]), first]
 
-    def _launch(self, cluster: Cluster, plan: Plan) -> CommandLaunch:
-        first, options = plan.hosts[0], self._options
+    def _new_launch(self, cluster: Cluster, plan: Plan) -> CommandLaunch:
+        first, options = plan.hosts[0], self.options
         ports = cluster.ask({first.name: messages.FindPort()}, messages.FreePort, options.timeout_s)
         env: dict[str, str | None] = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in options.env and _is_for_the_job(name)
-        }
-        folders = [
-            options.env.get("PATH") or os.environ.get("PATH"),
-            str(Path(options.python).parent),
-        ]
-        env |= {
-            "PATH": ":".join(own for own in folders if own and own != "."),
+            **job_env(options),
             "MASTER_ADDR": first.address,
             "MASTER_PORT": str(ports[first.name].port) if ports else None,
             "TORCHELASTIC_RUN_ID": self._run_id,
-            "TORCHELASTIC_RESTART_COUNT": str(self.outcome.restarts),
-            "TORCHELASTIC_MAX_RESTARTS": str(self._max_restarts),
+            "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
+            "TORCHELASTIC_MAX_RESTARTS": str(self.max_restarts),
         }
         if may_use_rdma(plan, cluster.by_name):  # the site's own choice of transport is in these
             env["OMPI_MCA_mca_base_param_files"] = None
-        starts = [0]
-        for host in plan.hosts[:-1]:
-            starts.append(starts[-1] + host.ranks)
-        words = list(map(os.fsencode, self._words))
-        order = messages.CommandOrder(words, self._folder, env, starts, bool(options.allocation))
+        first_ranks = [0, *accumulate(host.ranks for host in plan.hosts[:-1])]
+        order = messages.CommandOrder(
+            self._words, self._folder, env, first_ranks, bool(options.allocation)
+        )
         return CommandLaunch(cluster, plan, order, options, self._record)
 
     def _record(self, event: messages.Heard) -> None:
+        assert self._launch is not None
         match event:
             case messages.Printed(data, is_stderr):
                 try:
-                    self._progress.printed(data, is_stderr=is_stderr)
-                except BrokenPipeError:
-                    signal.raise_signal(signal.SIGTERM)
-            case messages.Output(line) if self._current.has_started:
-                self._progress.output(line)
+                    self.progress.printed(data, is_stderr=is_stderr)
+                except OSError as error:
+                    self._output_lost("error" if is_stderr else "output", error)
+                    # A full disk is no reason to end the job. A reader that has gone is.
+                    if isinstance(error, BrokenPipeError):
+                        job_signals.end(self._launch)
+            case messages.Output(line) if self._launch.has_started:
+                self.progress.output(line)
 
-
-def _is_for_the_job(name: str) -> bool:
-    is_mpi_setting = name.startswith("OMPI_MCA_") and not name.endswith(("_include", "_exclude"))
-    return is_mpi_setting or name in _CALLERS_VARIABLES
+    def _output_lost(self, stream: str, error: OSError) -> None:
+        if stream not in self._unwritten:
+            summary = f"the job's standard {stream} is being lost: {why_unwritable(error)}"
+            self._unwritten[stream] = Finding(Cause.BAD_INPUT, "fail", [], summary)
+            self.progress.note(summary)

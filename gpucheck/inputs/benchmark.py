@@ -3,6 +3,7 @@
 import itertools
 import math
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -10,14 +11,20 @@ from gpucheck.inputs.files import is_writable, read_user_file
 from gpucheck.model.errors import InputError
 from gpucheck.model.performance import Baseline, Gates
 from gpucheck.model.report import SCHEMA
+from gpucheck.model.split import parse_split
+from gpucheck.model.sweep import Loop, Sweep, make_sweep
 from gpucheck.model.units import MIB
 
 _MAX_BASELINE_BYTES = 256 * MIB
 
 
-def refuse_lacking_variables(env: dict[str, str]) -> None:
+def read_sweep(collective: str, flags: dict[str, Any], env: dict[str, str]) -> Sweep:
+    """`flags` has any of the fields of Sweep and Loop."""
     if "NCCL_TESTS_DEVICE" in env:
         raise InputError("gpucheck does not have NCCL_TESTS_DEVICE; use CUDA_VISIBLE_DEVICES")
+    loop = {name: value for name, value in flags.items() if name in Loop.__struct_fields__}
+    rest = {"step_bytes": None} | {name: flags[name] for name in flags.keys() - loop.keys()}
+    return make_sweep(collective=collective, loop=Loop(**loop), split=parse_split(env), **rest)
 
 
 def read_gates(min_busbw_gb_s: float | None, baseline: str | None, env: dict[str, str]) -> Gates:
@@ -29,7 +36,7 @@ def read_gates(min_busbw_gb_s: float | None, baseline: str | None, env: dict[str
 
 
 def require_writable(path: str) -> None:
-    """Before the run, so that a slip in the path does not cost its results."""
+    """Check the path before the run, so that a slip in it does not cost the results."""
     if not is_writable(path):
         raise InputError(f"-J {path}: a file cannot be written there")
 

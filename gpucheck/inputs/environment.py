@@ -1,35 +1,23 @@
-"""The files, programs and environment that the user points gpucheck at."""
+"""The user's environment variables, choice of interface and Open MPI."""
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from ipaddress import IPv4Network
 from pathlib import Path
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.hostfile import HostEntry, parse_hostfile
 from gpucheck.model.network import InterfaceChoice
-from gpucheck.model.options import OpenMpi
-from gpucheck.model.units import MIB, format_size
+from gpucheck.model.options import OpenMpi, Options
 
-_MAX_HOSTFILE_BYTES = 32 * MIB
 _FORWARDED = re.compile("NCCL_.*|UCX_.*|FI_.*|LD_LIBRARY_PATH")
+_FOR_THE_JOB = re.compile(
+    "PYTHONPATH|VIRTUAL_ENV|CONDA_PREFIX|OMP_NUM_THREADS|OMPI_MCA_.*(?<!_include)(?<!_exclude)"
+)
 _TASK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _VERSION_TIMEOUT_S = 10
-
-
-def read_hostfile(path: str) -> list[HostEntry]:
-    try:
-        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(_MAX_HOSTFILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(text) > _MAX_HOSTFILE_BYTES:
-        raise InputError(f"{path}: a hostfile is limited to {format_size(_MAX_HOSTFILE_BYTES)}")
-    return parse_hostfile(text, path)
 
 
 def forwarded_env(requested: Iterable[str]) -> dict[str, str]:
@@ -44,6 +32,17 @@ def forwarded_env(requested: Iterable[str]) -> dict[str, str]:
             raise InputError(f"--env {name}: it is not set here; write --env {name}=VALUE")
         env[name] = value if equals else os.environ[name]
     return env
+
+
+def job_env(options: Options) -> dict[str, str]:
+    """Give the caller's variables that only the user's own job gets."""
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if _FOR_THE_JOB.fullmatch(name) and name not in options.env
+    }
+    folders = [options.env.get("PATH") or os.environ.get("PATH"), str(Path(options.python).parent)]
+    return env | {"PATH": ":".join(folder for folder in folders if folder and folder != ".")}
 
 
 def interface_choice(interface: str | None, env: dict[str, str]) -> InterfaceChoice | None:
@@ -86,17 +85,14 @@ def site_open_mpi(mpirun: str) -> OpenMpi:
     )
 
 
-def refuse_to_be_a_task(arguments: Sequence[str]) -> None:
-    """Each task would start a whole job of its own."""
+def refuse_to_be_a_task(*, has_hosts: bool) -> None:
+    """Refuse to run under mpirun or srun, where each task would start a whole job of its own."""
     for name in _TASK_COUNTS:
         if os.environ.get(name, "1") not in ("", "1"):
-            listed = "SLURM_JOB_ID" in os.environ or any(
-                word.startswith("--host") for word in arguments
-            )
-            end = arguments.index("--") if "--" in arguments else len(arguments)
-            hostfile = [] if listed else ["--hostfile", "FILE"]
-            command = shlex.join(["gpucheck", *arguments[:end], *hostfile, *arguments[end:]])
+            needs_hosts = not has_hosts and "SLURM_JOB_ID" not in os.environ
             raise InputError(
                 f"gpucheck starts its own ranks, but this is one of several tasks "
-                f"({name}={os.environ[name]}). Run it once, without mpirun or srun: {command}"
+                f"({name}={os.environ[name]}). Run it once, without mpirun or srun"
+                + ", and list the hosts with --hostfile FILE"
+                * needs_hosts
             )

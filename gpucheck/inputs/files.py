@@ -47,8 +47,14 @@ def is_writable(path: str) -> bool:
     return not target.is_dir() and target.parent.is_dir() and os.access(target.parent, os.W_OK)
 
 
+def why_unwritable(error: OSError) -> str:
+    return (
+        "its reader closed the pipe" if isinstance(error, BrokenPipeError) else str(error.strerror)
+    )
+
+
 def write_atomically(path: str, text: str) -> None:
-    """A reader sees the old file or the new one, and never a part."""
+    """Write so that a reader sees the old file or the new one, and never a part."""
     if _is_a_stream(path):
         with Path(path).open("a", encoding="utf-8") as stream:
             stream.write(text)

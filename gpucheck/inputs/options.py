@@ -9,15 +9,17 @@ from typing import Any, Literal, TypedDict, Unpack
 import msgspec
 
 from gpucheck.inputs import environment
+from gpucheck.inputs.hostfile import MAX_SLOTS, parse_host_list, read_hostfile
 from gpucheck.inputs.slurm import read_allocation
 from gpucheck.model.errors import InputError
-from gpucheck.model.hostfile import MAX_SLOTS, HostEntry, parse_host_list
+from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.options import OpenMpi, Options
 from gpucheck.model.slurm import Allocation
 from gpucheck.model.spelling import nearest
 
 StrPath = str | os.PathLike[str]
 _LONGEST_TIMEOUT_S = 1e6
+_MOST_RESTARTS = 1000
 
 
 class ClusterOptions(TypedDict, total=False):
@@ -43,8 +45,8 @@ def make_options(**asked: Unpack[ClusterOptions]) -> Options:
     given: dict[str, Any] = dict(asked)
     for name in given.keys() - (known := ClusterOptions.__annotations__.keys()):
         raise TypeError(f"{name} is not an option{nearest(name, known)}")
-    environment.refuse_to_be_a_task(sys.argv[1:])
     hosts = _hosts(given.pop("hostfile", None), given.pop("hosts", None))
+    environment.refuse_to_be_a_task(has_hosts=hosts is not None)
     python, mpirun = (
         os.fspath(given.pop("python", None) or sys.executable),
         given.pop("mpirun", None),
@@ -73,11 +75,17 @@ def make_options(**asked: Unpack[ClusterOptions]) -> Options:
     )
 
 
+def checked_restarts(max_restarts: int) -> int:
+    if not isinstance(max_restarts, int) or not 0 <= max_restarts <= _MOST_RESTARTS:
+        raise InputError(f"max_restarts must be a whole number from 0 to {_MOST_RESTARTS}")
+    return max_restarts
+
+
 def _hosts(hostfile: StrPath | None, listed: str | Sequence[str] | None) -> list[HostEntry] | None:
     if hostfile is not None and listed is not None:
         raise InputError("give --hostfile or --hosts, not both")
     if hostfile is not None:
-        return environment.read_hostfile(os.fspath(hostfile))
+        return read_hostfile(os.fspath(hostfile))
     if listed is None:
         return None
     return parse_host_list(listed if isinstance(listed, str) else ",".join(listed))

@@ -1,13 +1,17 @@
 """The Slurm allocation that gpucheck runs in, if any."""
 
 import os
+import re
 import shutil
 import subprocess
 
+from gpucheck.inputs.hostfile import parse_host_list
 from gpucheck.model.errors import InputError
-from gpucheck.model.slurm import Allocation, parse_allocation
+from gpucheck.model.slurm import Allocation
 
 _TIMEOUT_S = 30
+_DETAIL = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* .*?GRES(?:_IDX)?=(\S*)", re.MULTILINE)
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)?(?::(\d+)|\(CNT:(\d+)\))")
 
 
 def read_allocation() -> Allocation | None:
@@ -20,11 +24,24 @@ def read_allocation() -> Allocation | None:
         raise InputError("a heterogeneous Slurm job is not supported; ask for one set of nodes")
     details = _ask(job_id, "scontrol", "show", "job", "--details", job_id)
     # For an array's own number, it lists every task.
-    own = next((one for one in details.split("\n\n") if one.startswith(f"JobId={job_id} ")), "")
+    jobs = details.split("\n\n")
+    this_job = next((job for job in jobs if job.startswith(f"JobId={job_id} ")), "")
     resources = _ask(job_id, "sinfo", "--all", "--noheader", "--Node", "--format=%N %G")
-    if not (allocation := parse_allocation(job_id, own, resources)).nodes:
+    if not (allocation := parse_allocation(job_id, this_job, resources)).nodes:
         raise InputError(f"Slurm's job {job_id} has no nodes now; unset SLURM_JOB_ID to ignore it")
     return allocation
+
+
+def parse_allocation(job_id: str, job_details: str, node_resources: str) -> Allocation:
+    """From `scontrol show job --details`, and `sinfo --Node --format '%N %G'`."""
+    rows = (line.partition(" ") for line in node_resources.splitlines())
+    with_gpus = {name for name, _, resources in rows if "gpu" in resources}
+    nodes = {}
+    for names, resources in _DETAIL.findall(job_details):
+        count = sum(int(plain or counted) for plain, counted in _GPUS.findall(resources))
+        for entry in parse_host_list(names):
+            nodes[entry.name] = count if count or entry.name in with_gpus else None
+    return Allocation(job_id, nodes, bool(re.search(r"TresPerNode=\S*gpu", job_details)))
 
 
 def _ask(job_id: str, *command: str) -> str:

@@ -1,11 +1,14 @@
 """What a command returns, and the JSON that --json prints. docs/report.md lists the keys."""
 
 import time
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gpucheck import __version__
+from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, Status, overall_status, worst_first
 from gpucheck.model.network import Network
@@ -64,12 +67,21 @@ class Report(Struct, kw_only=True):
 
     @property
     def is_unlaunched_job(self) -> bool:
-        """As after a dry run, which proves nothing whatever its exit code."""
+        """Whether the command has a job and did not launch it, as in a dry run."""
         return bool(self.sweep or self.level or self.training or self.run) and self.job is None
 
-    def conclude(self, exit_code: int) -> "Report":
-        self.findings = worst_first(self.findings)
-        self.status = overall_status(self.findings)
-        self.exit_code = exit_code
-        self.finished_unix_s = int(time.time())
-        return self
+    def concluded(self, exit_code: int, more: Iterable[Finding] = ()) -> "Report":
+        """Give a finished copy, with `more` findings, the worst first."""
+        findings = worst_first([*self.findings, *more])
+        return replace(
+            self,
+            findings=findings,
+            status=overall_status(findings),
+            exit_code=exit_code,
+            finished_unix_s=int(time.time()),
+        )
+
+    def with_unwritten(self, outputs: list[str]) -> "Report":
+        """Give a copy that fails for these outputs, each with why it could not be written."""
+        findings = [Finding(Cause.BAD_INPUT, "fail", [], output) for output in outputs]
+        return self.concluded(self.exit_code or EXIT_BAD_INPUT, findings) if outputs else self

@@ -1,14 +1,9 @@
 """A Slurm allocation, and the step that starts an agent on one of its nodes."""
 
-import re
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-from gpucheck.model.hostfile import parse_host_list
-
-_DETAIL = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* .*?GRES(?:_IDX)?=(\S*)", re.MULTILINE)
-_GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)?(?::(\d+)|\(CNT:(\d+)\))")
 # srun would take the rest for a step's size or binding.
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTER_NAME", "SLURM_SUBMIT_DIR")
 
@@ -17,18 +12,6 @@ class Allocation(Struct, frozen=True):
     job_id: str
     nodes: dict[str, int | None]  # the job's GPUs on each; None where Slurm does not hand them out
     has_gpus_per_node: bool = False  # asked for in that form, which every step inherits
-
-
-def parse_allocation(job_id: str, job_details: str, node_resources: str) -> Allocation:
-    """From `scontrol show job --details`, and `sinfo --Node --format '%N %G'`."""
-    rows = (line.partition(" ") for line in node_resources.splitlines())
-    with_gpus = {name for name, _, resources in rows if "gpu" in resources}
-    nodes = {}
-    for names, resources in _DETAIL.findall(job_details):
-        count = sum(int(one or other) for one, other in _GPUS.findall(resources))
-        for entry in parse_host_list(names):
-            nodes[entry.name] = count if count or entry.name in with_gpus else None
-    return Allocation(job_id, nodes, bool(re.search(r"TresPerNode=\S*gpu", job_details)))
 
 
 def step_command(allocation: Allocation, node: str) -> list[str]:

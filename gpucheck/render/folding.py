@@ -1,11 +1,13 @@
-"""Equal findings on many hosts, as one."""
+"""Merges the findings that say the same thing of several hosts."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding, worst_first
 from gpucheck.model.hostnames import fold
+
+IN_FULL = 8  # so many findings of one kind are each shown with their evidence and fix
 
 
 class Folded(NamedTuple):
@@ -37,9 +39,13 @@ class Folded(NamedTuple):
 
 
 def fold_findings(findings: list[Finding]) -> list[Folded]:
+    """A few sick GPUs stay apart, since each has its own address and UUID in its evidence."""
+    sick_gpus = Counter(finding.id for finding in findings if finding.gpu and finding.is_problem)
     alike = defaultdict(list)
     for finding in worst_first(findings):
-        alike[finding.status, finding.ignored, finding.id, finding.summary].append(finding)
+        is_apart = finding.gpu and 0 < sick_gpus[finding.id] <= IN_FULL
+        kind = finding.status, finding.ignored, finding.id, finding.gpu, finding.summary
+        alike[*kind, *(finding.hosts if is_apart else [])].append(finding)
     folded = []
     for first, *others in alike.values():
         names = [name for finding in (first, *others) for name in finding.hosts]

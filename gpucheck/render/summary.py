@@ -14,13 +14,13 @@ from gpucheck.model.plan import Plan
 from gpucheck.model.report import EXIT_PASSED, EXIT_UNKNOWN, Report
 from gpucheck.model.units import counted, dotted
 from gpucheck.planner.mpirun import shell_lines
-from gpucheck.render.folding import fold_findings
+from gpucheck.render.folding import IN_FULL, fold_findings
 from gpucheck.render.text import printable
 from gpucheck.render.verdict import verdict
 
 _STYLES = {"fail": "red", "unknown": "magenta", "warn": "yellow", "skip": "cyan", "pass": "green"}
 _INDENT = " " * 8
-_SHOWN_OF_A_KIND = 2
+_SHOWN_OF_MANY = 2
 
 
 def line(text: str, style: str = "") -> Text:
@@ -33,13 +33,13 @@ def host_lines(hosts: list[Host]) -> Iterator[Text]:
 
 
 def finding_lines(findings: list[Finding]) -> Iterator[Text]:
-    """A few of each id, so that the worst of a large cluster fits a screen."""
+    """A long list of one kind is shortened to fit a screen, but still names every device."""
     by_kind = defaultdict(list)
     for group in fold_findings(findings):
         by_kind[group.status, group.first.id].append(group)
     for (status, cause), groups in by_kind.items():
-        is_few = len(groups) <= _SHOWN_OF_A_KIND + 1 or cause == Cause.HARMLESS
-        shown = groups if is_few else groups[:_SHOWN_OF_A_KIND]
+        is_short = len(groups) <= IN_FULL or cause == Cause.HARMLESS
+        shown = groups if is_short else groups[:_SHOWN_OF_MANY]
         for group in shown:
             yield _headline(status, group.hosts, group.first.summary, cause)
             # The dash keeps a CI runner from taking a quoted line for one of its commands.
@@ -47,8 +47,17 @@ def finding_lines(findings: list[Finding]) -> Iterator[Text]:
             if group.first.fix:
                 yield line(f"{_INDENT}{group.fix_label}: {group.first.fix}")
         if rest := groups[len(shown) :]:
-            hosts = fold(name for group in rest for name in group.names)
-            yield _headline(status, hosts, f"{len(rest)} more of this kind; see --json", cause)
+            devices = _devices((name, more.first) for more in rest for name in more.names)
+            yield _headline(status, "", f"{len(rest)} more of this kind{devices}", cause)
+
+
+def _devices(findings: Iterable[tuple[str, Finding]]) -> str:
+    """Give, for example, ": GPU 0 of node[1-3]; mlx5_1 of node4"."""
+    hosts = defaultdict(list)
+    for name, finding in findings:
+        hosts[f"GPU {finding.gpu}" if finding.gpu else finding.rdma_port].append(name)
+    named = [f"{part} of {fold(names)}" if part else fold(names) for part, names in hosts.items()]
+    return f": {'; '.join(named)}" if named else ""
 
 
 def _headline(status: str, hosts: str, summary: str, cause: str) -> Text:
@@ -82,13 +91,9 @@ def plan_lines(report: Report) -> Iterator[Text]:
     left_out: defaultdict[Cause, dict[str | None, list[str]]] = defaultdict(dict)
     for exclusion in plan.excluded:
         left_out[exclusion.finding].setdefault(exclusion.gpu, []).append(exclusion.host)
-    for cause, names_by_gpu in left_out.items():
-        if len(names_by_gpu) > _SHOWN_OF_A_KIND + 1 and None not in names_by_gpu:
-            names = [name for own in names_by_gpu.values() for name in own]
-            yield line(f"  left out: {len(names)} GPUs of {fold(names)} ({cause})")
-            continue
-        for gpu, names in names_by_gpu.items():
-            yield line(f"  left out: {f'GPU {gpu} of ' if gpu else ''}{fold(names)} ({cause})")
+    for cause, hosts in left_out.items():
+        parts = (f"GPU {gpu} of {fold(on)}" if gpu else fold(on) for gpu, on in hosts.items())
+        yield line(f"  left out: {'; '.join(parts)} ({cause})")
 
 
 def nccl_tests_lines(plan: Plan, command: str) -> Iterator[Text]:

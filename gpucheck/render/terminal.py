@@ -12,18 +12,22 @@ from gpucheck.render import nccl_tests, rows, summary
 from gpucheck.render.chart import chart
 from gpucheck.render.measured import measured_lines
 from gpucheck.render.performance import performance_lines
+from gpucheck.render.streams import OutputClosedError, stdout_error
 from gpucheck.render.summary import line
 from gpucheck.render.text import printable
+from gpucheck.stages.progress import Progress
 
 if TYPE_CHECKING:
     from gpucheck.render.bar import Bar
 
 
-class Terminal:
-    def __init__(self, *, to_stderr: bool, show_launch: bool) -> None:
+class Terminal(Progress):
+    _keeps_stdout_free = False  # for another format, as --json does
+
+    def __init__(self, *, as_json: bool, show_launch: bool) -> None:
         self._status = Console(stderr=True, soft_wrap=True)
-        self._out = self._status if to_stderr else Console(soft_wrap=True)
-        self._show_launch = show_launch
+        self._out = self._status if as_json or self._keeps_stdout_free else Console(soft_wrap=True)
+        self._as_json, self._show_launch = as_json, show_launch
         self._shown: set[str] = set()
         self._report: Report | None = None
         self._case: Case | None = None  # of the latest row
@@ -60,6 +64,8 @@ class Terminal:
 
     def row(self, row: Row) -> None:
         self._print_row(row)
+        if isinstance(stdout_error(), BrokenPipeError):
+            raise OutputClosedError
         self._case = row.case
         if self._bar:
             self._bar.advance(row.collective)
@@ -84,7 +90,7 @@ class Terminal:
         self._print([summary.verdict_line(report)], gap=False)
 
     def replay(self, report: Report) -> None:
-        """A saved report, as its run showed it."""
+        """Show a saved report as its run did."""
         self.close()
         self.planned(report)
         for row in report.results if report.sweep else []:
@@ -113,8 +119,22 @@ class Terminal:
             console.print(Text("\n").join(block + [Text()] * gap))
 
 
+class JobTerminal(Terminal):
+    """The output of the user's job as it wrote it, and gpucheck's own on stderr."""
+
+    _keeps_stdout_free = True
+
+    def printed(self, data: bytes, *, is_stderr: bool) -> None:
+        super().printed(data, is_stderr=is_stderr or self._as_json)
+
+    def output(self, text: str) -> None:
+        self._status.print(line(text.strip("\0")))
+
+
 class NcclTestsTerminal(Terminal):
     """nccl-tests' text on stdout, and everything else on stderr."""
+
+    _keeps_stdout_free = True
 
     def finish(self, report: Report) -> None:
         self._write(nccl_tests.footer(report))

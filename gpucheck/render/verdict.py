@@ -6,39 +6,69 @@ from gpucheck.model.hostnames import fold
 from gpucheck.model.report import EXIT_PASSED, EXIT_UNKNOWN, Report
 from gpucheck.model.training import Training, chief_metric
 from gpucheck.model.units import counted
-
-_WORDS = {"fail": "failure", "unknown": "unknown", "warn": "warning"}
+from gpucheck.render.folding import fold_findings
 
 
 def verdict(report: Report) -> str:
-    counts = Counter(finding.status for finding in report.findings if finding.is_problem)
-    problems = ", ".join(counted(n, _WORDS[status]) for status, n in counts.items())
     if report.command == "explain":
         return _explained(report)
-    nothing_ran = report.is_unlaunched_job
     if report.run and report.run.exit_status:
-        return f"FAILED: the job's exit status is {report.run.exit_status}"
-    if report.exit_code == EXIT_UNKNOWN:
-        return f"UNKNOWN: {problems}"
-    if report.exit_code != EXIT_PASSED:
-        return f"FAILED: {problems}{'; nothing was launched' * nothing_ran}"
-    notes = [problems] if problems else []
+        return f"FAILED{_coverage(report)}: the job's exit status is {report.run.exit_status}"
+    if report.exit_code == EXIT_PASSED:
+        return _passed(report)
+    notes = [_problems(report, "failure")]
+    if report.is_unlaunched_job and report.exit_code != EXIT_UNKNOWN:
+        notes.append("nothing was launched")
+    if coverage := _coverage(report):
+        notes.append(f"the plan runs{coverage}")
+    return f"{'UNKNOWN' if report.exit_code == EXIT_UNKNOWN else 'FAILED'}: {'; '.join(notes)}"
+
+
+def _passed(report: Report) -> str:
+    """A finding that failed has left something out by now, so it is called a fault."""
+    notes = [_job(report), _problems(report, "fault")]
     if ignored := sum(finding.ignored is not None for finding in report.findings):
         notes.append(f"{ignored} ignored")
-    if nothing_ran:
-        return "; ".join(["DRY RUN: nothing was launched", *notes])
+    said = "; ".join(filter(None, notes))
+    word = "DRY RUN" if report.is_unlaunched_job else "PASSED"
+    return f"{word}{_coverage(report)}{': ' if said else ''}{said}"
+
+
+def _problems(report: Report, failure: str) -> str:
+    """Count the findings as they are printed, where those that are alike share a line."""
+    words = {"fail": failure, "unknown": "unknown", "warn": "warning"}
+    counts = Counter(group.status for group in fold_findings(report.findings))
+    return ", ".join(counted(counts[name], word) for name, word in words.items() if counts[name])
+
+
+def _coverage(report: Report) -> str:
+    """Say how much of the cluster the plan uses, if a fault has left some of it out."""
+    if not (plan := report.plan) or not plan.excluded:
+        return ""
+    planned = {host.name for host in plan.hosts}
+    listed = planned | {exclusion.host for exclusion in plan.excluded}
+    text = f" on {len(planned)} of {counted(len(listed), 'host')}"
+    if lost := len({(out.host, out.gpu) for out in plan.excluded if out.host in planned}):
+        text += f", without {counted(lost, 'GPU')}"
+    return text
+
+
+def _job(report: Report) -> str:
+    if report.is_unlaunched_job:
+        return "nothing was launched"
     if (training := report.training) and training.history:
-        notes.insert(0, _trained(training))
-    elif report.run and report.plan:
+        return _trained(training)
+    if not (report.job and report.plan):
+        return ""
+    ranks = counted(report.plan.ranks, "rank")
+    if report.run:
         restarts = f", after {counted(report.run.restarts, 'restart')}" * bool(report.run.restarts)
-        notes.insert(0, f"the job finished on {counted(report.plan.ranks, 'rank')}{restarts}")
-    elif report.job and report.plan:
-        what = "all-reduce and broadcast" if report.level else report.command
-        is_checked = not report.sweep or report.sweep.check_rounds
-        checked = "no wrong value" if is_checked else "values not checked (-c 0)"
-        backend = "NCCL" if report.plan.backend == "nccl" else "MPI on host memory"
-        notes.insert(0, f"{what} on {counted(report.plan.ranks, 'rank')} over {backend}, {checked}")
-    return "PASSED" + ": " * bool(notes) + "; ".join(notes)
+        return f"the job finished on {ranks}{restarts}"
+    what = "all-reduce and broadcast" if report.level else report.command
+    is_checked = not report.sweep or report.sweep.check_rounds
+    checked = "no wrong value" if is_checked else "values not checked (-c 0)"
+    backend = "NCCL" if report.plan.backend == "nccl" else "MPI on host memory"
+    return f"{what} on {ranks} over {backend}, {checked}"
 
 
 def _trained(training: Training) -> str:

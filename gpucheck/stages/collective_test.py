@@ -1,4 +1,4 @@
-"""Runs the checked all-reduce and broadcast, over one plan or several disjoint ones at once."""
+"""The stage that runs a checked all-reduce and broadcast, on one plan or several at once."""
 
 import math
 from functools import partial
@@ -32,9 +32,11 @@ class CollectiveTest:
         return self._run(plans, tasks, stage)
 
     def burn_in(self, passed: Proof, level: Level, duration_s: float) -> Proof:
-        """The largest all-reduce of an earlier proof, again and again."""
+        """Repeat the largest all-reduce of an earlier proof for about `duration_s`."""
         row = passed.allreduce_rows[-1]
-        cycle_s = (_BURN_IN_ITERATIONS + 4) * sum(one.time_us for one in row.placements) / 1e6
+        cycle_s = (
+            (_BURN_IN_ITERATIONS + 4) * sum(measured.time_us for measured in row.placements) / 1e6
+        )
         sweep = replace(
             self._sweep("allreduce", level),
             min_bytes=row.size_bytes,

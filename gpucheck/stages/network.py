@@ -1,7 +1,8 @@
-"""From the hosts that are fit to the interfaces they will use."""
+"""The stage that tests the networks between the fit hosts, and chooses their interfaces."""
 
 from typing import NamedTuple
 
+from gpucheck.checks.host.drift import check_links
 from gpucheck.checks.network.reachability import check_networks, dead_network, failing_hosts
 from gpucheck.checks.network.user_choice import check_selection, check_tested_choice
 from gpucheck.model.facts import Host
@@ -27,9 +28,16 @@ class NetworkVerdict(NamedTuple):
 def settle_network(
     cluster: Cluster, hosts: list[Host], choice: InterfaceChoice | None
 ) -> NetworkVerdict:
+    """Test the network that the user chose, or else find the best that works."""
     shared = shared_addresses(cluster.hosts)
     if choice:
-        return _test_choice(cluster, hosts, choice, shared)
+        verdict = _test_choice(cluster, hosts, choice, shared)
+    else:
+        verdict = _find_best(cluster, hosts, shared)
+    return verdict._replace(findings=[*verdict.findings, *check_links(hosts, verdict.endpoints)])
+
+
+def _find_best(cluster: Cluster, hosts: list[Host], shared: set[str]) -> NetworkVerdict:
     networks = []
     if len(hosts) > 1:
         networks = candidate_networks(hosts, shared)
@@ -44,7 +52,7 @@ def settle_network(
 
 
 def retest_planned_network(cluster: Cluster, plan: Plan) -> list[Finding]:
-    """After a job fails: has a host dropped off the network that it passed on before?"""
+    """Find the hosts that have dropped off the network since they passed on it."""
     if len(plan.hosts) == 1:
         return []
     endpoints = {host.name: Endpoint(host.interface, host.address) for host in plan.hosts}

@@ -1,48 +1,48 @@
 """What a command tells its caller while it runs."""
 
-from typing import Protocol
+import os
+import select
 
 from gpucheck.model.report import Report
 from gpucheck.model.sweep import Row
 from gpucheck.model.training import Training
 
 
-class Progress(Protocol):
-    def stage(self, stage: str) -> None: ...
+class Progress:
+    """Shows nothing of gpucheck's, which suits the API. The terminal overrides these methods."""
+
+    def stage(self, stage: str) -> None:
+        """A stage has begun."""
+
+    def note(self, text: str) -> None:
+        """Something has happened that is no finding, such as a restart."""
 
     def planned(self, report: Report) -> None:
-        """The hosts have been judged; a job, if there is one, starts next."""
-
-    def row(self, row: Row) -> None: ...
-
-    def output(self, line: str) -> None:
-        """A line from mpirun, its daemons or the ranks."""
-
-
-class Silent:
-    def stage(self, stage: str) -> None: ...
-
-    def planned(self, report: Report) -> None: ...
-
-    def row(self, row: Row) -> None: ...
-
-    def output(self, line: str) -> None: ...
-
-
-class JobProgress(Progress, Protocol):
-    def note(self, text: str) -> None: ...
+        """The hosts have been judged. The job, if there is one, starts next."""
 
     def warn(self, report: Report) -> None:
         """The report has findings that should not wait for the end."""
 
+    def row(self, row: Row) -> None:
+        """A benchmark has measured one size."""
 
-class RunProgress(JobProgress, Protocol):
-    def close(self) -> None:
-        """The job is about to write to the terminal."""
-
-    def printed(self, data: bytes, *, is_stderr: bool) -> None: ...
-
-
-class TrainProgress(JobProgress, Protocol):
     def trained(self, training: Training) -> None:
-        """A round has been added to its history."""
+        """A round has been added to the training's history."""
+
+    def output(self, text: str) -> None:
+        """mpirun, one of its daemons or NCCL has printed a line."""
+
+    def close(self) -> None:
+        """The terminal is about to be written to by something else."""
+
+    def printed(self, data: bytes, *, is_stderr: bool) -> None:
+        """Pass on what the user's job wrote. Raises OSError if it cannot be written."""
+        descriptor = 2 if is_stderr else 1
+        while data:  # unbuffered, or a blocked pipe would block the exit too
+            try:
+                data = data[os.write(descriptor, data) :]
+            except BlockingIOError:
+                select.select([], [descriptor], [])
+
+
+SILENT = Progress()

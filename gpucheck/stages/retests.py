@@ -1,4 +1,4 @@
-"""The smaller runs that a search for the culprit is made of. Each call is one round."""
+"""The smaller runs that a search for the culprit is made of."""
 
 from collections.abc import Sequence
 
@@ -7,34 +7,29 @@ from gpucheck.model.facts import Host
 from gpucheck.model.levels import QUICK, Level
 from gpucheck.model.plan import Plan
 from gpucheck.model.proof import Proof
-from gpucheck.model.report import PairResult, Report
+from gpucheck.model.report import PairResult
 from gpucheck.planner.parts import Member, Parts, with_env
 from gpucheck.planner.search import Outcome, Search, Verdict, run_searches
 from gpucheck.stages.collective_test import CollectiveTest
 
 
 class HostLostError(Exception):
-    """Its partners' failures would say nothing about them, so the search cannot go on."""
+    """A host was lost in a search. Its partners would fail for no fault of theirs, so it ends."""
 
 
 class Retests:
+    """Runs the collective test on parts of a plan. Each call to `_prove` is one round."""
+
     def __init__(
-        self,
-        collective_test: CollectiveTest,
-        whole: Proof,
-        level: Level,
-        hosts: dict[str, Host],
-        report: Report,
+        self, test: CollectiveTest, whole: Proof, level: Level, hosts: dict[str, Host], rounds: int
     ) -> None:
-        self.parts = Parts(whole.plan)
+        """`rounds` counts those of earlier searches."""
+        self.parts, self.rounds = Parts(whole.plan), rounds
+        self.pairs: list[PairResult] = []
         self.failures: dict[Member, Proof] = {}  # the latest that each took part in
-        self._collective_test, self._hosts, self._report = collective_test, hosts, report
+        self._collective_test, self._hosts = test, hosts
         # A failure may need a size that only this level reaches.
         self._level = QUICK if whole.passed else level
-
-    @property
-    def rounds(self) -> int:
-        return self._report.search_rounds
 
     def search(self, *searches: Search[Member, Verdict[Member]]) -> list[Verdict[Member]]:
         def test(pairs: list[tuple[Member, Member]]) -> list[Outcome]:
@@ -50,11 +45,11 @@ class Retests:
                 self.failures |= dict.fromkeys(group, proof)
             if len(group) == 2 and kind == "hosts":
                 speed = proof.busbw_gb_s if proof.passed else None
-                self._report.pairs.append(PairResult((group[0].host, group[1].host), speed))
+                self.pairs.append(PairResult((group[0].host, group[1].host), speed))
         return proofs
 
     def cures(self, failed: list[Proof]) -> list[Cure]:
-        """Run each that hung again with one transport after another off, until it passes."""
+        """Run each test that hung again, turning off one transport at a time until it passes."""
         cures = [Cure() for _ in failed]
         for switch in SWITCHES:
             retried, taken = [], set[str]()
@@ -81,7 +76,7 @@ class Retests:
     def _prove(self, plans: list[Plan], stage: str) -> list[Proof]:
         if not plans:
             return []
-        self._report.search_rounds += 1
+        self.rounds += 1
         proofs = self._collective_test.prove(plans, self._level, f"{stage}, round {self.rounds}")
         if any(proof.lost_a_host for proof in proofs):
             raise HostLostError

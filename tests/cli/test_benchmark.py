@@ -118,8 +118,9 @@ def test_nccl_tests_min_bw(minimum, exit_code, word):
 
 
 def test_a_job_that_does_not_finish_gives_parsers_no_pass(tmp_path):
+    cannot_start = ["-b", 8, "--env", "OMPI_MCA_pml=none_such"]
     result = gpucheck(
-        "allreduce", "-b", "90000G", "--format", "nccl-tests", "-J", tmp_path / "out.json"
+        "allreduce", *cannot_start, "--format", "nccl-tests", "-J", tmp_path / "out.json"
     )
     assert (result.exit_code, result.stdout) == (1, "")
     assert json.loads((tmp_path / "out.json").read_text())["out_of_bounds"]["okay"] == "false"

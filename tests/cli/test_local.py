@@ -43,9 +43,10 @@ def test_a_terminal_gets_a_progress_bar():
     assert "━" in shown.decode()
 
 
-def test_a_size_that_cannot_fit_fails_before_it_is_allocated():
+def test_a_size_that_fits_nowhere_is_bad_input_and_blames_no_host():
     result = gpucheck("allreduce", "-b", "90000G", "--json")
-    assert (result.exit_code, result.report["findings"][0]["id"]) == (1, "host-out-of-memory")
+    finding = result.report["findings"][0]
+    assert (result.exit_code, finding["id"], finding["hosts"]) == (2, "bad-input", [])
 
 
 @pytest.mark.parametrize("flags", [["--backend", "nccl"], ["-g", 1], ["--min-gpus", 1]])
@@ -81,9 +82,10 @@ def test_bad_input_exits_2_with_one_json_document(flags, words):
 
 @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
 def test_it_refuses_to_be_one_of_several_tasks(variable):
-    result = gpucheck("allreduce", "-b", 8, env={variable: "4"})
+    result = gpucheck("allreduce", "--env", "TOKEN=hunter2", env={variable: "4"})
     assert result.exit_code == 2
-    assert "gpucheck allreduce -b 8 --hostfile FILE" in result.stderr
+    assert "Run it once, without mpirun or srun" in result.stderr
+    assert "hunter2" not in result.stderr
 
 
 def test_help_imports_nothing_heavy():

@@ -17,7 +17,7 @@ def test_outside_text_stays_text(capsys):
     hostile = "[red]\x1b]0;owned\x07\n:smile:"
     finding = Finding(Cause.GPU_LOST, "fail", [hostile], hostile, [hostile], hostile)
     hosts = [host(hostile, [gpu(0, name=hostile)])]
-    Terminal(to_stderr=False, show_launch=False).planned(
+    Terminal(as_json=False, show_launch=False).planned(
         Report(command="probe", hosts=hosts, findings=[finding])
     )
     shown = capsys.readouterr().out

@@ -119,7 +119,7 @@ def test_outside_text_stays_text_in_every_format(tmp_path):
         networks=[Network(hostile, {}, hops=[HopSpeed(hostile, "b", 1.0)])],
         pairs=[PairResult((hostile, "b"), None)],
     )
-    (tmp_path / "saved").write_text(to_json(report.conclude(1)))
+    (tmp_path / "saved").write_text(to_json(report.concluded(1)))
     result = gpucheck(
         "report",
         tmp_path / "saved",
@@ -145,7 +145,7 @@ def test_64_hosts_fit_a_screen(capsys):
     report = Report(
         command="preflight", hosts=hosts, findings=findings, plan=plan_for(hosts, findings)
     )
-    Terminal(to_stderr=False, show_launch=False).replay(report.conclude(1))
+    Terminal(as_json=False, show_launch=False).replay(report.concluded(1))
     lines = capsys.readouterr().out.splitlines()
     assert len(findings) == 80
     assert len(lines) <= 24

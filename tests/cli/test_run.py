@@ -8,8 +8,7 @@ import time
 import psutil
 import pytest
 
-from gpucheck.inputs.linked_mpi import mpirun_for, refuse_a_second_launcher
-from gpucheck.model.errors import InputError
+from gpucheck.inputs.program import mpirun_for
 from tests import running
 from tests.running import REPOSITORY, gpucheck
 
@@ -104,6 +103,3 @@ def test_a_program_gets_the_mpirun_of_its_own_mpi(tmp_path):
     subprocess.run(["gcc", "a.c", "-l:libmpi.so.40"], cwd=tmp_path, check=True)
     assert mpirun_for(["env", "A=1", str(tmp_path / "a.out")]) == running.SITE_MPIRUN
     assert mpirun_for([sys.executable, "train.py"]) is None
-    for words in (("/bin/torchrun", "a.py"), ("python", "-m", "torch.distributed.run")):
-        with pytest.raises(InputError, match="Give the program alone"):
-            refuse_a_second_launcher(words)

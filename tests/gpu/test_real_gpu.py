@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.model.options import Options
-from gpucheck.model.report import Report
 from gpucheck.model.sweep import Loop, Sweep
 from gpucheck.planner.cases import plan_cases
 from gpucheck.probes.pci import read_pci_gpus
 from gpucheck.runtime.launcher.cluster import Cluster
 from gpucheck.runtime.launcher.launch import Launch, run_together
-from gpucheck.runtime.protocol.messages import Measured, Task, Transport
-from gpucheck.stages.preparation import Preparation
+from gpucheck.runtime.protocol.messages import Measured, Task, Transport, benchmark_program
+from gpucheck.stages.pipeline import Pipeline
+from gpucheck.stages.planning import PlanRules
 from tests.running import gpucheck
 
 pytestmark = [
@@ -69,20 +69,24 @@ def test_two_ranks_on_one_gpu(tmp_path, collective):
     )
     python.chmod(0o755)
     options = Options(python=str(python), gpus_per_host=1, env={"NCCL_IB_DISABLE": "1"})
-    report, events = Report(command=collective), []
+    events = []
     with Cluster(options, Mock()) as cluster:
-        Preparation(cluster, options, report).plan()
-        (host,) = report.plan.hosts
-        plan = replace(report.plan, ranks=2, hosts=[replace(host, ranks=2, gpus=host.gpus * 2)])
+        pipeline = Pipeline(cluster, PlanRules(options))
+        pipeline.prepare()
+        pipeline.try_gpus()
+        (host,) = pipeline.plan.hosts
+        plan = replace(pipeline.plan, ranks=2, hosts=[replace(host, ranks=2, gpus=host.gpus * 2)])
         sizes = {"min_bytes": 64, "max_bytes": 2**18, "step_factor": 64}
         sweep = Sweep(
             collective=collective, loop=Loop(1), dtype="all", op="all", root="all", **sizes
         )
         row = COLLECTIVES[collective]
         cases = plan_cases(
-            sweep, plan, report.hosts, options, reduces=row.reduces, rooted=row.rooted
+            sweep, plan, pipeline.hosts, options, reduces=row.reduces, rooted=row.rooted
         )
-        launch = Launch(cluster, plan, [Task(sweep, cases)], options, events.append)
+        launch = Launch(
+            cluster, plan, benchmark_program([Task(sweep, cases)]), options, events.append
+        )
         run_together(cluster, [launch], "the job")
         assert launch.finished, launch.fault
     rows = [event.row for event in events if isinstance(event, Measured)]

@@ -10,7 +10,6 @@ from gpucheck.model.options import Options
 from gpucheck.model.performance import Performance
 from gpucheck.model.policy import Policy
 from gpucheck.model.proof import Proof
-from gpucheck.model.report import Report
 from gpucheck.model.sweep import Sweep
 from gpucheck.planner.links import Traffic, slowest_link
 
@@ -25,12 +24,12 @@ def performance_of(proof: Proof, hosts: list[Host], options: Options) -> Perform
     return assess(proof.allreduce_rows[-1:], link, transports)
 
 
-def looks_slow(report: Report, slow_ratio: float) -> bool:
-    """Grounds to compare hosts, and no more than that."""
-    if any(finding.id in (Cause.SLOW_HOST, Cause.SLOW_LINK) for finding in report.findings):
+def looks_slow(findings: list[Finding], performance: Performance | None, slow_ratio: float) -> bool:
+    """Whether there are grounds to compare the hosts in pairs. It is no verdict on them."""
+    if any(finding.id in (Cause.SLOW_HOST, Cause.SLOW_LINK) for finding in findings):
         return True
     # Timed TCP has already compared the hosts' sockets.
-    if (performance := report.performance) is None or "sockets" in performance.transports:
+    if performance is None or "sockets" in performance.transports:
         return False
     return (_ceiling_share(performance) or 0) < slow_ratio
 

@@ -4,22 +4,17 @@ import queue
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from gpucheck.runtime.launcher.command_launch import CommandLaunch
 
-NOTICES = (signal.SIGUSR1, signal.SIGUSR2)
+_NOTICES = (signal.SIGUSR1, signal.SIGUSR2)
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-@contextmanager
-def handled(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterator[None]:
-    earlier = {own: signal.signal(own, lambda number, _: handler(number)) for own in numbers}
-    try:
-        yield
-    finally:
-        for number, own in earlier.items():
-            signal.signal(number, own)
+def notices_ignored() -> AbstractContextManager[None]:
+    """A notice that is meant for the job must not end gpucheck while there is no job."""
+    return _handled(_NOTICES, lambda _: None)
 
 
 @contextmanager
@@ -29,15 +24,11 @@ def passed_on(launch: CommandLaunch) -> Iterator[None]:
 
     def receive(number: int) -> None:
         is_insistent = number == signal.SIGINT and launch.was_interrupted
-        if (
-            number == signal.SIGALRM
-            or is_insistent
-            or (number in _ENDINGS and not launch.has_started)
-        ):
+        if is_insistent or (number in _ENDINGS and not launch.has_started):
             raise KeyboardInterrupt
         if number in _ENDINGS and not launch.was_interrupted:
             launch.was_interrupted = True
-            signal.setitimer(signal.ITIMER_REAL, launch.options.timeout_s)
+            deadline.start()
         if launch.has_started:
             waiting.put(number)
 
@@ -45,12 +36,46 @@ def passed_on(launch: CommandLaunch) -> Iterator[None]:
         for number in iter(waiting.get, None):
             launch.tell_ranks(number)
 
+    # At the deadline, gpucheck presses Ctrl-C again itself.
+    main_thread = threading.get_ident()
+    deadline = threading.Timer(
+        launch.options.timeout_s, signal.pthread_kill, [main_thread, signal.SIGINT]
+    )
     threading.Thread(target=send, daemon=True).start()
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    endings = [own for own in _ENDINGS if own != signal.SIGHUP or not is_under_nohup]
-    with handled([*endings, *NOTICES, signal.SIGALRM], receive):
+    endings = [ending for ending in _ENDINGS if ending != signal.SIGHUP or not is_under_nohup]
+    with _handled([*endings, *_NOTICES], receive):
         try:
             yield
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            deadline.cancel()
             waiting.put(None)
+
+
+def end(launch: CommandLaunch) -> None:
+    """Tell the job to end, as SIGTERM to gpucheck would. Only within `passed_on`."""
+    if launch.was_interrupted:
+        return
+    if _receives_signals():
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        launch.was_interrupted = True
+        launch.tell_ranks(signal.SIGTERM)
+
+
+@contextmanager
+def _handled(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterator[None]:
+    earlier = {
+        number: signal.signal(number, lambda received, _: handler(received))
+        for number in (numbers if _receives_signals() else ())
+    }
+    try:
+        yield
+    finally:
+        for number, earlier_handler in earlier.items():
+            signal.signal(number, earlier_handler)
+
+
+def _receives_signals() -> bool:
+    """A program may call the API from any thread, and Python gives signals to the main one."""
+    return threading.current_thread() is threading.main_thread()

@@ -39,10 +39,14 @@ def _measure(
     begin("allocating buffers")
     job, sweep = rank.job, task.sweep
     fitting_bytes = largest_size_bytes(comm, task.cases, job.ranks_sharing_memory)
+    all_fitting_bytes = gather_numbers(world, [fitting_bytes])
+    largest_bytes = int(all_fitting_bytes.min())
+    if all_fitting_bytes.max() < sweep.min_bytes:  # the size is at fault, and not this rank
+        rank.emit(messages.Capped(largest_bytes))
     if fitting_bytes < sweep.min_bytes:
         where = "on its GPU" if job.backend == "nccl" else "in host memory and an MPI count"
         raise MemoryError(f"-b is above {fitting_bytes} bytes, the most that fits {where}")
-    largest_bytes = int(gather_numbers(world, [fitting_bytes]).min())
+    world.Barrier()  # a rank that has too little room never gets here, and so ends the job
     if largest_bytes < sweep.sizes_bytes()[-1]:
         sweep = msgspec.structs.replace(sweep, max_bytes=largest_bytes)
         if world.rank == 0:

@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 from msgspec.structs import replace
 
+from gpucheck.inputs.hostfile import MAX_SLOTS, parse_host_list
 from gpucheck.model.errors import InputError
-from gpucheck.model.hostfile import MAX_SLOTS, HostEntry, parse_host_list
+from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.spelling import nearest
 from gpucheck.train.clients.config import JobConf
 from gpucheck.train.clients.keys import NO_EFFECT_AT_THE_TOP

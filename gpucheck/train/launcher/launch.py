@@ -8,16 +8,13 @@ import msgspec
 from msgspec.structs import replace
 
 from gpucheck.model.errors import InputError
-from gpucheck.model.findings import Finding, overall_status
+from gpucheck.model.findings import Finding
 from gpucheck.model.job import JobFault
-from gpucheck.model.options import Options
-from gpucheck.model.plan import Plan
-from gpucheck.model.report import Report, exit_code_for
-from gpucheck.model.training import DeviceCheck, Site
-from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.model.training import DeviceCheck, Site, Training
 from gpucheck.runtime.launcher.launch import Launch, run_together
 from gpucheck.runtime.protocol import file_transfer, messages
-from gpucheck.stages.progress import TrainProgress
+from gpucheck.stages.pipeline import Pipeline
+from gpucheck.stages.progress import Progress
 from gpucheck.train import protocol
 from gpucheck.train.checkpoint import read_progress
 from gpucheck.train.file_names import BOOSTER_FILE, CHECKPOINT_FILE, MODEL_FILE
@@ -34,22 +31,23 @@ _events = msgspec.json.Decoder(protocol.TrainEvent)
 class TrainLaunch:
     def __init__(
         self,
-        cluster: Cluster,
-        plan: Plan,
+        pipeline: Pipeline,
         job: TrainJob,
         sites: list[str],
-        options: Options,
         folder: RunFolder,
-        report: Report,
-        progress: TrainProgress,
-        leave_out: Callable[[Finding], None],
+        training: Training,
+        progress: Progress,
+        on_device_failed: Callable[[Finding], None],
+        on_all_validated: Callable[[], None],
     ) -> None:
-        assert report.training is not None
+        cluster, plan, options = pipeline.cluster, pipeline.plan, pipeline.options
+        assert plan is not None
         self.plan, self.sites, self.has_started = plan, sites, False
         self.stopped: Finding | None = None
         self.crashes: dict[int | None, protocol.Crashed] = {}
         self._cluster, self._folder, self._progress = cluster, folder, progress
-        self._report, self._training, self._leave_out = report, report.training, leave_out
+        self._training = training
+        self._on_device_failed, self._on_all_validated = on_device_failed, on_all_validated
         self._placements = plan.placements()
         self._first_errors: dict[int, protocol.WorkFailed] = {}  # by rank
         self._error_counts: Counter[int] = Counter()
@@ -67,6 +65,10 @@ class TrainLaunch:
     @property
     def finished(self) -> bool:
         return self._launch.finished
+
+    @property
+    def has_trained(self) -> bool:
+        return self.finished and self.has_started and not self.stopped
 
     @property
     def fault(self) -> JobFault | None:
@@ -140,11 +142,7 @@ class TrainLaunch:
                 self.stopped = Finding(cause, "fail", [], f"training stopped: {reason}", fix=fix)
 
     def _validated(self, event: protocol.Validated) -> None:
-        (host, uuid), report, checked = (
-            self._placements[event.rank],
-            self._report,
-            self._training.validation,
-        )
+        (host, uuid), checked = self._placements[event.rank], self._training.validation
         error = event.mishap.error if event.mishap else None
         checked.append(DeviceCheck(host=host.name, rank=event.rank, gpu=uuid, error=error))
         if event.mishap:
@@ -152,9 +150,7 @@ class TrainLaunch:
             finding = checks.device_failed(probed, uuid, event.rank, event.mishap)
             if self.sites and not event.mishap.is_bad_input:
                 finding = of_sites(finding, [self.sites[event.rank]])
-            self._leave_out(finding)
+            self._on_device_failed(finding)
         if len(checked) == len(self._placements):
             checked.sort(key=lambda check: check.rank)
-            report.conclude(exit_code_for(overall_status(report.findings)))
-            self._folder.write_report("validation.json", replace(report, job=None))
-            self._progress.warn(report)
+            self._on_all_validated()

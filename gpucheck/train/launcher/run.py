@@ -5,24 +5,21 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gpucheck.checks.job.launch import check_fault
 from gpucheck.checks.request import check_strict
 from gpucheck.inputs.environment import interface_choice
 from gpucheck.inputs.install import this_install
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.facts import Host
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
-from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PASSED, Report
+from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PASSED, Report, exit_code_for
 from gpucheck.model.training import Training
-from gpucheck.planner.mpirun import launch_command
-from gpucheck.runtime.launcher.cluster import Cluster
-from gpucheck.stages.network import retest_planned_network
-from gpucheck.stages.preparation import Preparation
-from gpucheck.stages.progress import TrainProgress
+from gpucheck.stages.command import Command, Outcome
+from gpucheck.stages.pipeline import Pipeline
+from gpucheck.stages.progress import Progress
 from gpucheck.train.config.settings import Settings
 from gpucheck.train.launcher import checks
 from gpucheck.train.launcher.blame import Blame
@@ -32,91 +29,108 @@ from gpucheck.train.launcher.run_folder import RunFolder, make_run_folder
 from gpucheck.train.launcher.worker_plan import with_workers
 
 
-class TrainRun:
-    def __init__(self, job: TrainJob, progress: TrainProgress) -> None:
+class TrainRun(Command):
+    def __init__(self, job: TrainJob, progress: Progress) -> None:
+        super().__init__(job.options, progress, job.max_restarts)
         settings = job.settings
         dialect = settings.dialect if isinstance(settings, Settings) else None
         self.training = Training(mode=settings.mode, dialect=dialect, rounds=settings.rounds)
-        self.report = Report(command="train", training=self.training)
-        self.options, self.may_go_on = job.options, False
-        self.folder: RunFolder | None = None
-        self._job, self._progress = job, progress
-        self._blame = Blame()
+        self._job, self._blame = job, Blame()
+        self._folder: RunFolder | None = None
+        self._command: list[str] | None = None
+        self._launch: TrainLaunch | None = None  # the latest
         self._remarks: list[Finding] = []
         self._without_nccl: Finding | None = None
 
-    def attempt(self, cluster: Cluster) -> int:
-        report, hosts = self.report, cluster.connect()
-        options = self._options_for(hosts)
-        blame, shape = self._blame, partial(self._shape, cluster)
-        preparation = Preparation(cluster, options, report, shape, blame.findings, self._vet)
-        preparation.plan(hosts)
-        preparation.add(self._notes(cluster))
-        if plan := report.plan:
-            report.launch = launch_command(plan, cluster.by_name, options)
-        self._progress.planned(report)
-        if plan is None or options.dry_run:
-            return EXIT_PASSED if plan else EXIT_FAILED
+    def execute(self) -> Report:
+        if isinstance(settings := self._job.settings, Settings):
+            what = settings.task or f"{settings.model} on {settings.data_set}"
+            self.progress.note(f"{what}; dialect: {settings.dialect}")
+        try:
+            report = super().execute()
+        finally:
+            if self._folder:
+                self._folder.close()
+        later = [*{repr(remark): remark for remark in self._remarks}.values(), *self._review()]
+        refusals = [] if report.exit_code else list(check_strict(later, self.options))
+        report = replace(report, findings=later + report.findings)
+        report = report.concluded(EXIT_FAILED if refusals else report.exit_code, refusals)
+        if self._folder:
+            self._folder.write_report("report.json", report)
+            self._folder.plot(self.training)
+        return report
 
-        def leave_out(finding: Finding) -> None:
-            self._device_failed(finding)
-            preparation.replan()
+    def attempt(self, pipeline: Pipeline) -> Outcome:
+        self.training.restarts = self.restarts
+        pipeline.add(self._notes(pipeline))
+        self._command = pipeline.launch_command()
+        self.progress.planned(self.report(pipeline))
+        if (plan := pipeline.plan) is None or self.options.dry_run:
+            return Outcome(EXIT_PASSED if plan else EXIT_FAILED)
 
-        report.job = "fail"
-        folder, sites = self._open_folder(), self._site_names(plan)
-        launch = TrainLaunch(
-            cluster, plan, self._job, sites, options, folder, report, self._progress, leave_out
+        self._launch = launch = TrainLaunch(
+            pipeline,
+            self._job,
+            self._site_names(plan),
+            self._open_folder(),
+            self.training,
+            self.progress,
+            partial(self._device_failed, pipeline),
+            partial(self._all_validated, pipeline),
         )
         try:
             launch.run()
         finally:
             self._remarks += launch.remarks()
-        return (
-            self._judge(launch) if launch.finished else self._recover(launch, preparation, cluster)
+        return self._judge(launch, pipeline) if launch.finished else self._recover(launch, pipeline)
+
+    def describe(self, pipeline: Pipeline) -> Report:
+        launch = self._launch
+        return Report(
+            command="train",
+            job=None if launch is None else "pass" if launch.has_trained else "fail",
+            findings=pipeline.findings + ([launch.stopped] if launch and launch.stopped else []),
+            launch=self._command,
+            training=self.training,
         )
 
-    def conclude(self) -> Report:
-        report = self.report
-        later = [*{repr(own): own for own in self._remarks}.values(), *self._review()]
-        report.findings = later + report.findings
-        if report.exit_code == EXIT_PASSED and (refusal := list(check_strict(later, self.options))):
-            report.findings += refusal
-            report.exit_code = EXIT_FAILED
-        report.conclude(report.exit_code)
-        if self.folder:
-            self.folder.write_report("report.json", report)
-        return report
+    def failures(self) -> list[Finding]:
+        return self._blame.findings
 
-    def _shape(self, cluster: Cluster, plan: Plan) -> Plan | None:
-        return with_workers(plan, cluster.by_name, self._job.processes, self._blame.failed_ranks)
-
-    def _vet(self, plan: Plan | None, findings: list[Finding]) -> Iterable[Finding]:
-        return ()
+    def shape(self, plan: Plan, hosts: dict[str, Host]) -> Plan | None:
+        return with_workers(plan, hosts, self._job.processes, self._blame.failed_ranks)
 
     def _site_names(self, plan: Plan) -> list[str]:
         return []
 
-    def _notes(self, cluster: Cluster) -> list[Finding]:
+    def _notes(self, pipeline: Pipeline) -> list[Finding]:
         notes = [Finding(Cause.CONFIG_NOTICE, "skip", [], text) for text in self._job.notices]
-        notes += checks.check_workers(cluster.hosts, self._job.processes)
+        notes += checks.check_workers(pipeline.hosts, self._job.processes)
         return [*notes, *filter(None, [self._without_nccl])]
 
-    def _device_failed(self, finding: Finding) -> None:
-        self._blame.device(finding, self.report.plan)
+    def _device_failed(self, pipeline: Pipeline, finding: Finding) -> None:
+        self._blame.device(finding, pipeline.plan)
+        pipeline.replan()
+
+    def _all_validated(self, pipeline: Pipeline) -> None:
+        report = replace(self.report(pipeline), job=None)
+        report = report.concluded(exit_code_for(overall_status(report.findings)))
+        self._open_folder().write_report("validation.json", report)
+        self.progress.warn(report)
 
     def _review(self) -> Iterable[Finding]:
         return checks.check_history(self.training.history)
 
-    def _recover(self, launch: TrainLaunch, preparation: Preparation, cluster: Cluster) -> int:
-        lost = preparation.lost_hosts()
-        may_go_on = self._settle(launch, launch.fault, cluster) if launch.fault else True
-        self.may_go_on = preparation.replan() is not None and may_go_on
+    def _recover(self, launch: TrainLaunch, pipeline: Pipeline) -> Outcome:
+        lost, hosts = pipeline.lost_hosts(), pipeline.cluster.by_name
+        may_restart = self._settle(launch, launch.fault, pipeline) if launch.fault else True
+        pipeline.replan()
         # The next probe does not dial them, which would only cost ssh's timeout.
-        self._forget([cluster.by_name[name] for finding in lost for name in finding.hosts])
+        self._forget([hosts[name] for finding in lost for name in finding.hosts])
         self._blame.findings += lost
-        return EXIT_FAILED
+        return Outcome(EXIT_FAILED, may_restart and pipeline.plan is not None)
 
-    def _options_for(self, hosts: list[Host]) -> Options:
+    def options_for(self, hosts: list[Host]) -> Options:
         options = self.options
         if options.setup_commands and not options.interface:
             systems = (host.facts.system for host in hosts if host.facts and host.facts.system)
@@ -139,51 +153,45 @@ class TrainRun:
         return replace(options, backend="mpi") if self._without_nccl else options
 
     def _open_folder(self) -> RunFolder:
-        if self.folder is None:
+        if self._folder is None:
             job = self._job
-            self.folder = RunFolder(job.resumed or make_run_folder(job.settings), job.settings)
-            self.training.output_dir = str(self.folder.path)
-        return self.folder
+            self._folder = RunFolder(job.resumed or make_run_folder(job.settings), job.settings)
+            self.training.output_dir = str(self._folder.path)
+        return self._folder
 
-    def _judge(self, launch: TrainLaunch) -> int:
-        if launch.stopped:
-            self.report.findings.append(launch.stopped)
-        if launch.has_started and not launch.stopped:
-            self.report.job = "pass"
-            return EXIT_PASSED
+    def _judge(self, launch: TrainLaunch, pipeline: Pipeline) -> Outcome:
+        if launch.has_trained:
+            return Outcome(EXIT_PASSED)
         causes = {finding.id for finding in self._blame.findings if finding.is_problem}
-        return (
-            EXIT_BAD_INPUT if causes == {Cause.BAD_INPUT} and not self.report.plan else EXIT_FAILED
-        )
+        is_bad_input = causes == {Cause.BAD_INPUT} and not pipeline.plan
+        return Outcome(EXIT_BAD_INPUT if is_bad_input else EXIT_FAILED)
 
-    def _settle(self, launch: TrainLaunch, fault: JobFault, cluster: Cluster) -> bool:
-        """Records who is at fault, and gives whether another launch could do better."""
-        plan, blame = launch.plan, self._blame
-        finding = check_fault(fault, plan, cluster.hosts)
-        if _is_an_exchange(fault) and (cut_off := retest_planned_network(cluster, plan)):
-            blame.findings += cut_off  # the next probe finds it again, and plans around it
-            return True
-        may_use_mpi = plan.backend == "nccl" and self.options.backend == "auto"
+    def _settle(self, launch: TrainLaunch, fault: JobFault, pipeline: Pipeline) -> bool:
+        """Record who is at fault, and give whether another launch could do better."""
+        finding, host_faults = pipeline.diagnose(launch.plan, fault)
+        if host_faults:
+            self._blame.findings += host_faults
+            # The next probe finds a host that is cut off again, and plans around it.
+            return any(finding.is_problem for finding in host_faults)
+        may_use_mpi = launch.plan.backend == "nccl" and self.options.backend == "auto"
         if may_use_mpi and fault.step_kind == "connecting":
             self._without_nccl = checks.without_nccl(finding)
             return True
         if crash := launch.crashes.get(fault.rank):
             evidence = [crash.mishap.error, *crash.mishap.traceback]
             finding = replace(finding, evidence=evidence, fix="")
-        return self._blame_for(finding, launch, fault, cluster)
+        return self._blame_for(finding, launch, fault, pipeline.cluster.by_name)
 
     def _blame_for(
-        self, finding: Finding, launch: TrainLaunch, fault: JobFault, cluster: Cluster
+        self, finding: Finding, launch: TrainLaunch, fault: JobFault, hosts: dict[str, Host]
     ) -> bool:
         blame, crash = self._blame, launch.crashes.get(fault.rank)
-        if (
-            crash and crash.device_works
-        ):  # another device would do no better, unless it was the link
+        if crash and crash.device_works:
             blame.findings.append(finding)
-            return _is_an_exchange(fault)
+            return _is_an_exchange(fault)  # another device would do no better, but a link might
         if not _is_an_exchange(fault) and blame.follows_the_work(finding, fault):
             return False
-        blame.fault(finding, fault, launch.plan, cluster.by_name)
+        blame.fault(finding, fault, launch.plan, hosts)
         return True
 
     def _forget(self, lost: list[Host]) -> None:

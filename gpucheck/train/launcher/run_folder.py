@@ -14,7 +14,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from gpucheck.inputs.files import write_atomically
 from gpucheck.model.errors import InputError
 from gpucheck.model.report import Report
-from gpucheck.model.training import Round
+from gpucheck.model.training import Round, Training
 from gpucheck.train.checkpoint import read_progress, require_same_job
 from gpucheck.train.config.settings import CommonSettings
 from gpucheck.train.file_names import CHECKPOINT_FILE
@@ -89,6 +89,12 @@ class RunFolder:
 
     def write_report(self, name: str, report: Report) -> None:
         self._write(name, msgspec.json.format(msgspec.json.encode(report)).decode())
+
+    def plot(self, training: Training) -> None:
+        if training.history:
+            from gpucheck.train.launcher.accuracy_plot import plot_accuracy  # slow to import
+
+            plot_accuracy(training, self.path / "accuracy.png")
 
     def close(self) -> None:
         if self._events:

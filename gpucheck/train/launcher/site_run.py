@@ -11,10 +11,10 @@ from gpucheck.model.findings import Finding
 from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
-from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED
-from gpucheck.runtime.launcher.cluster import Cluster
-from gpucheck.stages.preparation import Preparation
-from gpucheck.stages.progress import TrainProgress
+from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED, Report
+from gpucheck.stages.command import Outcome
+from gpucheck.stages.pipeline import Pipeline
+from gpucheck.stages.progress import Progress
 from gpucheck.train.launcher.checks import as_it_affects_xgboost, shared_gpus
 from gpucheck.train.launcher.job import TrainJob
 from gpucheck.train.launcher.launch import TrainLaunch
@@ -27,14 +27,15 @@ _SITES_NAMED = 16
 
 
 class SiteRun(TrainRun):
-    def __init__(self, job: TrainJob, progress: TrainProgress) -> None:
+    def __init__(self, job: TrainJob, progress: Progress) -> None:
         super().__init__(job, progress)
         assert isinstance(job.settings, SiteSettings)
         self._settings = job.settings
         self._homes: dict[str, str | None] = {}
         self._bad_inputs: dict[str, Finding] = {}  # by summary, as sites may all say the same
+        self._placed: dict[str, str] = {}  # each site's host, once training has failed
 
-    def _options_for(self, hosts: list[Host]) -> Options:
+    def options_for(self, hosts: list[Host]) -> Options:
         found = planner.hosts_of(self._settings.sites, hosts)
         # A host that was lost is not probed again, but its sites still need it.
         self._homes = {site: home or self._homes.get(site) for site, home in found.items()}
@@ -43,14 +44,14 @@ class SiteRun(TrainRun):
                 raise InputError(
                     f"sites: {site} is on {self._settings.sites[site]}, which is not a listed host"
                 )
-        return super()._options_for(hosts)
+        return super().options_for(hosts)
 
-    def _shape(self, cluster: Cluster, plan: Plan) -> Plan | None:
+    def shape(self, plan: Plan, hosts: dict[str, Host]) -> Plan | None:
         if not self._homes:
-            return super()._shape(cluster, plan)
+            return super().shape(plan, hosts)
         return planner.with_sites(plan, self._homes, self._blame.failed_ranks)
 
-    def _vet(self, plan: Plan | None, findings: list[Finding]) -> Iterable[Finding]:
+    def vet(self, plan: Plan | None, findings: list[Finding]) -> Iterable[Finding]:
         options = self.options
         if self._homes:
             return checks.check_homes(plan, self._homes, findings)
@@ -62,8 +63,8 @@ class SiteRun(TrainRun):
     def _site_names(self, plan: Plan) -> list[str]:
         return planner.site_names(plan, self._homes)
 
-    def _notes(self, cluster: Cluster) -> list[Finding]:
-        notes, plan = super()._notes(cluster), self.report.plan
+    def _notes(self, pipeline: Pipeline) -> list[Finding]:
+        notes, plan = super()._notes(pipeline), pipeline.plan
         if plan is None:
             return notes
         if self.options.backend == "nccl" != plan.backend:
@@ -73,7 +74,7 @@ class SiteRun(TrainRun):
             notes.append(shared_gpus())
         if not isinstance(self._settings, XgboostSettings):
             return notes
-        if conflict := checks.device_conflict(self._settings, plan, cluster.by_name):
+        if conflict := checks.device_conflict(self._settings, plan, pipeline.cluster.by_name):
             raise InputError(conflict)
         texts = checks.config_notices(self._settings, plan)
         notes += [Finding(Cause.CONFIG_NOTICE, "skip", [], text) for text in texts]
@@ -83,7 +84,7 @@ class SiteRun(TrainRun):
             if own.id != Cause.NCCL_UNUSED or plan.ranks > 1
         ]
 
-    def _device_failed(self, finding: Finding) -> None:
+    def _device_failed(self, pipeline: Pipeline, finding: Finding) -> None:
         if finding.id == Cause.BAD_INPUT:
             earlier = self._bad_inputs.get(finding.summary)
             hosts = finding.hosts if earlier is None else []
@@ -91,34 +92,38 @@ class SiteRun(TrainRun):
             return
         if self._settings.has_private_rows and not finding.gpu:
             finding = replace(finding, left_out=finding.hosts)
-        super()._device_failed(finding)
+        super()._device_failed(pipeline, finding)
 
     def _review(self) -> Iterable[Finding]:
         yield from self._bad_inputs.values()
         yield from checks.check_pushes(self.training.sites)
         yield from checks.check_losses(self.training.history)
 
-    def _judge(self, launch: TrainLaunch) -> int:
+    def _judge(self, launch: TrainLaunch, pipeline: Pipeline) -> Outcome:
         if self._bad_inputs:
-            return EXIT_BAD_INPUT
+            return Outcome(EXIT_BAD_INPUT)
         if not (launch.has_started or launch.stopped):  # a device failed its validation
-            self.may_go_on = self.report.plan is not None
-            return EXIT_FAILED
-        return super()._judge(launch)
+            return Outcome(EXIT_FAILED, may_restart=pipeline.plan is not None)
+        return super()._judge(launch, pipeline)
 
-    def _recover(self, launch: TrainLaunch, preparation: Preparation, cluster: Cluster) -> int:
+    def _recover(self, launch: TrainLaunch, pipeline: Pipeline) -> Outcome:
         was_without_nccl = self._without_nccl
-        exit_code = super()._recover(launch, preparation, cluster)
-        if launch.has_started and self._without_nccl is was_without_nccl:
-            self.may_go_on = False
-            findings = [own for own in self.report.findings if own.id != Cause.SITE_LOST]
-            placed = zip(launch.sites, launch.plan.placements(), strict=True)
-            homes = {site: host.name for site, (host, _) in placed}
-            self.report.findings = [*findings, *checks.check_cut_off(homes, findings)]
-        return exit_code
+        outcome = super()._recover(launch, pipeline)
+        if not launch.has_started or self._without_nccl is not was_without_nccl:
+            return outcome
+        placed = zip(launch.sites, launch.plan.placements(), strict=True)
+        self._placed = {site: host.name for site, (host, _) in placed}
+        return Outcome(outcome.exit_code)
+
+    def describe(self, pipeline: Pipeline) -> Report:
+        report = super().describe(pipeline)
+        if not self._placed:
+            return report
+        findings = [finding for finding in report.findings if finding.id != Cause.SITE_LOST]
+        return replace(report, findings=[*findings, *checks.check_cut_off(self._placed, findings)])
 
     def _blame_for(
-        self, finding: Finding, launch: TrainLaunch, fault: JobFault, cluster: Cluster
+        self, finding: Finding, launch: TrainLaunch, fault: JobFault, hosts: dict[str, Host]
     ) -> bool:
         if fault.kind == "timeout" and fault.step_kind == "waiting-for-rank-0":
             # The network has just passed its test, so it is the server that is not answering.
@@ -136,4 +141,4 @@ class SiteRun(TrainRun):
         if self._settings.has_private_rows and not self._homes and fault.rank is not None:
             self._blame.findings.append(finding)  # the next plan would number the sites anew
             return False
-        return super()._blame_for(finding, launch, fault, cluster)
+        return super()._blame_for(finding, launch, fault, hosts)

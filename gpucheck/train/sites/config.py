@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from gpucheck.inputs.hostfile import parse_host_list
 from gpucheck.model.errors import InputError
-from gpucheck.model.hostfile import parse_host_list
 from gpucheck.train.clients import keys
 from gpucheck.train.config.job_keys import JobKeys, Pairs, check_model, with_full_paths
 from gpucheck.train.sites.settings import SITE, ParamservSettings, SiteSettings, XgboostSettings

@@ -6,8 +6,9 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
+from gpucheck.inputs.hostfile import parse_host_list
 from gpucheck.model.facts import Host
-from gpucheck.model.hostfile import HostEntry, parse_host_list
+from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.plan import Plan
 
 

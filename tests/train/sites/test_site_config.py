@@ -5,8 +5,8 @@ import msgspec
 import pytest
 import yaml
 
+from gpucheck.inputs.hostfile import parse_host_list
 from gpucheck.model.errors import InputError
-from gpucheck.model.hostfile import parse_host_list
 from gpucheck.model.training import Round, Site
 from gpucheck.train.config.file import Config
 from gpucheck.train.sites.checks import check_losses, check_pushes, device_conflict

@@ -1,7 +1,8 @@
-"""Requests to the agents for work on their own GPUs. What comes back is kept on each Host."""
+"""The stages in which the agents work on their own GPUs. What they measure is kept on each Host."""
 
 from collections.abc import Iterator
 
+from gpucheck.checks.host.growth import check_growth
 from gpucheck.checks.job.exercise import check_peer_copies
 from gpucheck.checks.job.launch import check_trial
 from gpucheck.model import nvml
@@ -18,16 +19,21 @@ from gpucheck.runtime.protocol import messages
 _STEPS_WAITED_FOR = 10
 _SHARED_GPU_BYTES = 1 << 28
 
+GpuId = tuple[str, str]  # a host's name and a UUID
+
+
+def gpus_in(plan: Plan) -> set[GpuId]:
+    return {(host.name, uuid) for host in plan.hosts for uuid in host.gpus}
+
 
 def run_trials(
     cluster: Cluster,
     plan: Plan,
-    wanted: set[tuple[str, str]],
+    wanted: set[GpuId],
     exercise: Exercise | None,
     options: Options,
 ) -> Iterator[Finding]:
-    """`wanted` has a host's name and a UUID for each trial."""
-    # Another's process must not run out of memory because of the pattern test.
+    # Someone else's process must not run out of memory because of the pattern test.
     gentle = exercise and Exercise(_SHARED_GPU_BYTES, exercise.load_s)
     requests = {}
     for planned in plan.hosts:
@@ -66,7 +72,7 @@ def copy_between_gpus(cluster: Cluster, plan: Plan, options: Options) -> Iterato
         yield from check_peer_copies(cluster.by_name[name])
 
 
-def read_again(cluster: Cluster, options: Options) -> Iterator[Finding]:
+def read_counters(cluster: Cluster, options: Options) -> Iterator[Finding]:
     requests = {}
     for host in cluster.hosts:
         if host.facts and not host.failure:
@@ -81,3 +87,5 @@ def read_again(cluster: Cluster, options: Options) -> Iterator[Finding]:
         if reply.counters is None:
             summary = "its error counters could not be read a second time"
             yield Finding(Cause.GPU_UNREADABLE, "unknown", [name], summary, [reply.error])
+    for host in cluster.hosts:
+        yield from check_growth(host, options)

@@ -1,33 +1,16 @@
-"""From probe's flags to its files and its exit code."""
+"""Writing the files of `probe --export`."""
 
 from pathlib import Path
-from typing import Any
 
-from gpucheck.cli.running import run
-from gpucheck.commands import public
 from gpucheck.inputs.files import write_atomically
-from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
-from gpucheck.model.findings import Finding
-from gpucheck.model.report import EXIT_BAD_INPUT, Report
+from gpucheck.model.report import Report
 from gpucheck.render.export import FILES, HEADING, exported_files
 from gpucheck.render.terminal import Terminal
 
 
-def run_probe(flags: dict[str, Any]) -> int:
-    export = flags.pop("export")
-
-    def command(terminal: Terminal) -> Report:
-        folder = None if export is None else _export_folder(export, flags["hostfile"])
-        report = public.probe(_progress=terminal, **flags)
-        if folder:
-            _export(report, folder, terminal)
-        return report
-
-    return run(command, flags, Terminal)
-
-
-def _export_folder(export: str, hostfile: str | None) -> Path:
+def export_folder(export: str, hostfile: str | None) -> Path:
+    """Make the folder, and refuse one in which a file of the user's would be overwritten."""
     folder = Path(export)
     if hostfile and Path(hostfile).resolve() in {(folder / name).resolve() for name in FILES}:
         raise InputError(f"--export {export} would overwrite {hostfile}; give another folder")
@@ -42,7 +25,7 @@ def _export_folder(export: str, hostfile: str | None) -> Path:
     return folder
 
 
-def _export(report: Report, folder: Path, terminal: Terminal) -> None:
+def write_export(report: Report, folder: Path, terminal: Terminal) -> Report:
     files = exported_files(report.plan, report.hosts) if report.plan else {}
     try:
         for name in FILES:
@@ -51,8 +34,6 @@ def _export(report: Report, folder: Path, terminal: Terminal) -> None:
             else:  # or an earlier plan would stand for this one
                 (folder / name).unlink(missing_ok=True)
     except OSError as error:
-        summary = f"--export {folder}: {error.strerror}"
-        report.findings.append(Finding(Cause.BAD_INPUT, "fail", [], summary))
-        report.conclude(report.exit_code or EXIT_BAD_INPUT)
-    else:
-        terminal.note(f"wrote {', '.join(files) or 'nothing, as there is no plan,'} to {folder}")
+        return report.with_unwritten([f"--export {folder}: {error.strerror}"])
+    terminal.note(f"wrote {', '.join(files) or 'nothing, as there is no plan,'} to {folder}")
+    return report

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucheck.inputs.environment import read_hostfile
+from gpucheck.inputs.hostfile import parse_host_list, parse_hostfile, read_hostfile
 from gpucheck.model.errors import InputError
-from gpucheck.model.hostfile import parse_host_list, parse_hostfile
 from tests.running import REPOSITORY
 
 

@@ -1,0 +1,100 @@
+"""Reading the logs that `explain` is given."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+from gpucheck.explain.scanner import Scanner
+from gpucheck.model.causes import Cause
+from gpucheck.model.errors import InputError
+from gpucheck.model.findings import Finding, Status
+from gpucheck.model.units import KIB, MIB
+
+_EMPTY = "is empty"
+_SOURCE_CODE = (".py", ".sh", ".sbatch", ".c", ".cc", ".cpp", ".cu", ".h", ".md")
+_COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9")  # gzip, xz, zstd, bzip2
+_SAMPLE_BYTES = 8 * KIB
+_MOST_UNREADABLE_SHARE = 0.3
+_CONTROLS = dict.fromkeys({*range(32), 0xFFFD} - set(b"\t\n\r\b\x1b"))
+
+
+class _NoLogError(Exception):
+    pass
+
+
+def scan_logs(logs: Sequence[str]) -> tuple[Scanner, list[Finding]]:
+    """Give what the logs hold, and a finding for each file that was not read."""
+    scanner, unread = Scanner(), []
+    for name in dict.fromkeys(file for log in logs for file in _files_of(log)):
+        try:
+            _scan(scanner, name)
+        except _NoLogError as error:
+            # A folder may hold checkpoints and cores, but what was named was meant to be read.
+            why, may_hold_one = error.args
+            is_missed = may_hold_one or (name in logs and why != _EMPTY)
+            unread.append(_unread(name, why, "unknown" if is_missed else "skip"))
+        except (OSError, EOFError, zlib.error) as error:
+            why = f"could not be read to its end: {getattr(error, 'strerror', None) or error}"
+            unread.append(_unread(name, why, "unknown"))
+    if not scanner.last_lines and not scanner.sightings:
+        raise InputError(
+            *[finding.summary for finding in unread[:20]] or ["there is no log to explain"]
+        )
+    return scanner, unread
+
+
+def _files_of(log: str) -> Iterator[str]:
+    if log != "-" and not Path(log).exists():
+        raise InputError(f"{log}: No such file or directory")
+    if log == "-" or not Path(log).is_dir():
+        yield log
+        return
+    visited = set()
+    for folder, subfolders, names in os.walk(log, followlinks=True):
+        visited.add(Path(folder).resolve())
+        subfolders[:] = sorted(
+            name
+            for name in subfolders
+            if name[0] != "." and Path(folder, name).resolve() not in visited
+        )
+        for path in (Path(folder, name) for name in sorted(names)):
+            if path.suffix not in _SOURCE_CODE and (path.is_file() or not path.exists()):
+                yield str(path)
+
+
+def _scan(scanner: Scanner, name: str) -> None:
+    with _open(name) as file:
+        chunks = _chunks(file)
+        first = next((chunk for chunk in chunks if chunk.strip(b"\0 \t\r\n")), b"")
+        sample = first.replace(b"\0", b"")[:_SAMPLE_BYTES].decode(errors="replace")
+        if not sample:
+            raise _NoLogError(_EMPTY, False)
+        if first.startswith(_COMPRESSED):
+            raise _NoLogError("is compressed, and only a file named .gz is unpacked", True)
+        if len(sample.translate(_CONTROLS)) < (1 - _MOST_UNREADABLE_SHARE) * len(sample):
+            raise _NoLogError("is binary, and no log", False)
+        scanner.scan(_shown(name), chain([first], chunks))
+
+
+def _open(name: str) -> IO[bytes] | gzip.GzipFile:
+    if name == "-":
+        return os.fdopen(0, "rb", closefd=False)
+    return gzip.GzipFile(name) if name.endswith(".gz") else Path(name).open("rb")
+
+
+def _chunks(file: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
+    # In small reads, so that a damaged archive loses little of what came before the damage.
+    size_bytes = 16 * KIB if isinstance(file, gzip.GzipFile) else MIB
+    return iter(lambda: file.read(size_bytes), b"")
+
+
+def _shown(name: str) -> str:
+    return "stdin" if name == "-" else name.encode(errors="replace").decode()
+
+
+def _unread(name: str, why: str, status: Status) -> Finding:
+    return Finding(Cause.LOG_UNREAD, status, [], f"{_shown(name)} {why}")

@@ -1,0 +1,78 @@
+"""What every command shares: its agents' lifetime, restarts, Ctrl-C and the report."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpucheck.model.causes import Cause
+from gpucheck.model.findings import Finding
+from gpucheck.model.hostnames import fold
+from gpucheck.model.options import Options
+from gpucheck.model.report import EXIT_INTERRUPTED, Report
+from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.stages.pipeline import Pipeline
+from gpucheck.stages.planning import PlanRules
+from gpucheck.stages.progress import SILENT, Progress
+
+
+class Outcome(NamedTuple):
+    exit_code: int
+    may_restart: bool = False  # the job failed, and another launch could do better
+
+
+class Command(PlanRules, ABC):
+    def __init__(self, options: Options, progress: Progress, max_restarts: int = 0) -> None:
+        super().__init__(options)
+        self.progress, self.max_restarts = progress, max_restarts
+        self.restarts = 0
+        self._log_file: str | None = None
+
+    @abstractmethod
+    def attempt(self, pipeline: Pipeline) -> Outcome:
+        """Run this command's stages on a prepared pipeline, and its job if it has one."""
+
+    @abstractmethod
+    def describe(self, pipeline: Pipeline) -> Report:
+        """Give the findings so far, and the keys of the report that are this command's own."""
+
+    def execute(self) -> Report:
+        """Make attempts until one needs no restart. No process is left on any host."""
+        while True:
+            with Cluster(self.options, self.progress.stage) as cluster:
+                report, may_restart = self._attempt_once(Pipeline(cluster, self))
+            if not may_restart or self.restarts == self.max_restarts:
+                return report
+            self.progress.warn(report)
+            self.restarts += 1
+            self.progress.note(f"restart {self.restarts} of {self.max_restarts}")
+
+    def report(self, pipeline: Pipeline) -> Report:
+        """Put together what is known so far."""
+        self._log_file = pipeline.cluster.log_file.path or self._log_file
+        return replace(
+            self.describe(pipeline),
+            hosts=pipeline.hosts,
+            networks=pipeline.network.networks,
+            plan=pipeline.plan,
+            log_file=self._log_file,
+        )
+
+    def _attempt_once(self, pipeline: Pipeline) -> tuple[Report, bool]:
+        interruptions = []
+        try:
+            pipeline.prepare()
+            outcome = self.attempt(pipeline)
+        except KeyboardInterrupt:
+            if self.progress is SILENT:  # a program expects the exception, and not a report
+                raise
+            outcome, interruptions = Outcome(EXIT_INTERRUPTED), [_interrupted(pipeline.cluster)]
+        report = self.report(pipeline).concluded(outcome.exit_code, interruptions)
+        return report, outcome.may_restart
+
+
+def _interrupted(cluster: Cluster) -> Finding:
+    """It names no host: one that had not yet answered has done nothing wrong."""
+    owed = fold(cluster.owed)
+    evidence = [f"still at work: {owed}"] if owed else []
+    return Finding(Cause.INTERRUPTED, "fail", [], f"interrupted during: {cluster.stage}", evidence)
