@@ -118,7 +118,7 @@ def test_nccl_tests_min_bw(minimum, exit_code, word):
 
 
 def test_a_job_that_does_not_finish_gives_parsers_no_pass(tmp_path):
-    cannot_start = ["-b", 8, "--env", "OMPI_MCA_pml=none_such"]
+    cannot_start = ["-b", 8, "--env", "PYTHONHOME=/no/such/folder"]
     result = gpucheck(
         "allreduce", *cannot_start, "--format", "nccl-tests", "-J", tmp_path / "out.json"
     )
