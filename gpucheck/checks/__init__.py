@@ -1,1 +1,1 @@
-"""Facts -> findings. Pure, a file per topic."""
+"""Turns facts into findings, with no I/O. registry.py lists the checks."""

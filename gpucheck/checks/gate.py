@@ -11,30 +11,11 @@ from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
 from gpucheck.model.policy import Policy
 
-# Opinions about a device that can still work. Ignoring one lets the device take the tests.
-_OVERRULABLE = frozenset(
-    {
-        *(Cause.GPU_ECC, Cause.GPU_XID, Cause.GPU_MEMORY_WORN, Cause.GPU_NEEDS_RECOVERY),
-        *(Cause.GPU_HOT, Cause.GPU_THROTTLED, Cause.NVLINK_ERROR, Cause.UNEXPECTED_GPUS),
-        *(Cause.SLOW_GPU, Cause.SLOW_HOST),
-    }
-)
-# With one of these ignored, exit 0 would not mean that the job can run.
-NEVER_IGNORED = frozenset(
-    {
-        *(Cause.BAD_INPUT, Cause.STRICT, Cause.INTERRUPTED, Cause.NO_GPU),
-        *(Cause.TOO_FEW_GPUS, Cause.TOO_MANY_GPUS_REQUESTED, Cause.GPU_TRIAL_FAILED),
-        *(Cause.WRONG_VALUES, Cause.JOB_TIMEOUT, Cause.MPI_DAEMON_DIED, Cause.P2P_BLOCKED),
-        *(Cause.RANK_FAILED, Cause.RANK_DIED, Cause.RANK_STOPPED),
-        *(Cause.SHM_BLOCKED, Cause.RDMA_BLOCKED),
-    }
-)
-
 
 def apply_ignores(findings: Iterable[Finding], policy: Policy) -> Iterator[Finding]:
     for finding in findings:
         if finding.id in policy.ignore and finding.is_problem:
-            left_out = [] if finding.id in _OVERRULABLE else finding.left_out
+            left_out = [] if finding.id.about.may_be_overruled else finding.left_out
             yield replace(finding, status="skip", ignored=finding.status, left_out=left_out)
         else:
             yield finding
@@ -43,29 +24,29 @@ def apply_ignores(findings: Iterable[Finding], policy: Policy) -> Iterator[Findi
 def apply_gate(
     findings: list[Finding], proven: Plan | None, options: Options, *, allow_cpu: bool
 ) -> list[Finding]:
-    """`proven` is the plan that passed, which has already been held to --min-gpus."""
+    """Give preflight's final findings. `proven` is the plan that passed and met --min-gpus."""
     if proven and options.min_gpus:
         planned = {host.name for host in proven.hosts}
-        judged = [_forgive(finding, planned) for finding in findings]
+        judged = [_allow_left_out(finding, planned) for finding in findings]
     else:
-        judged = [_insist(finding) for finding in findings]
+        judged = [_refuse_left_out(finding) for finding in findings]
         if out := [name for f in judged if f.ignored for name in f.left_out]:
             summary = "ignored findings still leave devices out"
             fix = "Give --min-gpus N to accept a smaller cluster"
-            judged.append(
-                Finding(Cause.TOO_FEW_GPUS, "fail", [*dict.fromkeys(out)], summary, [], fix)
-            )
+            names = list(dict.fromkeys(out))
+            judged.append(Finding(Cause.TOO_FEW_GPUS, "fail", names, summary, fix=fix))
     if not allow_cpu:
         judged = [_require_gpu(finding) for finding in judged]
     if not proven and not options.dry_run and overall_status(judged) in ("pass", "warn"):
         summary = "no collective has passed, so nothing is proven"
-        judged.append(Finding(Cause.TOO_FEW_GPUS, "fail", [], summary, fix="Mend what is ignored"))
+        fix = "Mend what is ignored"
+        judged.append(Finding(Cause.TOO_FEW_GPUS, "fail", [], summary, fix=fix, subject="proof"))
     if overall_status(judged) == "warn":
         judged += check_strict(judged, options)
     return judged
 
 
-def _forgive(finding: Finding, planned: set[str]) -> Finding:
+def _allow_left_out(finding: Finding, planned: set[str]) -> Finding:
     is_avoided = finding.left_out or finding.rdma_port
     is_outside = is_avoided or (finding.hosts and planned.isdisjoint(finding.hosts))
     if not (finding.is_problem and is_outside):
@@ -73,7 +54,7 @@ def _forgive(finding: Finding, planned: set[str]) -> Finding:
     return replace(finding, status="warn", summary=f"{finding.summary} (left out, by --min-gpus)")
 
 
-def _insist(finding: Finding) -> Finding:
+def _refuse_left_out(finding: Finding) -> Finding:
     if not (finding.left_out and finding.status == "warn"):
         return finding
     summary = f"{finding.summary} (left out, and --min-gpus does not allow it)"

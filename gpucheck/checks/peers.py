@@ -1,4 +1,4 @@
-"""What is usual among things that should be alike."""
+"""Helps to compare hosts and GPUs that should be alike."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -13,14 +13,14 @@ Card = tuple[Host, Gpu]
 
 
 def usual(values: Iterable[T]) -> T:
-    """The commonest value; of equally common ones, the greatest."""
+    """Give the commonest value, or in a tie the greatest."""
     counts: Counter[Any] = Counter(values)
     commonest: T = max(counts, key=lambda value: (counts[value], value))
     return commonest
 
 
 def cards(hosts: Iterable[Host]) -> Iterator[Card]:
-    """The GPUs that open and that this job may see."""
+    """Give the GPUs that open and that this job may see."""
     for host in hosts:
         yield from ((host, g) for g in visibility(host.known).gpus if not nvml.is_unopenable(g))
 

@@ -1,40 +1,101 @@
-"""Every check that needs only the facts read on the hosts."""
+"""Every check. A new one gets a line in one of these lists."""
 
-from gpucheck.checks.host import driver, gpus, software
-from gpucheck.checks.host.drift import check_drift
-from gpucheck.checks.host.expectations import check_expectations
-from gpucheck.checks.host.gpu_peers import check_gpu_peers
-from gpucheck.checks.host.kernel_log import check_kernel_log
-from gpucheck.checks.host.rdma import check_rdma
-from gpucheck.checks.host.system import check_systems
+from typing import Any
+
+from gpucheck.checks.check import Check, Run, passed_if
+from gpucheck.checks.host import (
+    drift,
+    driver,
+    expectations,
+    gpu_health,
+    gpu_peers,
+    gpus,
+    growth,
+    kernel_log,
+    rdma,
+    software,
+    system,
+)
+from gpucheck.checks.host.software import check_libraries as check_libraries
+from gpucheck.checks.job import exercise, launch
+from gpucheck.model import causes
+from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
-from gpucheck.model.findings import Finding
-from gpucheck.model.install import Install
+from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
-from gpucheck.planner.devices import choose_backend, has_gpus
+
+# Every command makes these as soon as the hosts are read.
+OF_EACH_HOST: tuple[Check[[Host, Options]], ...] = (
+    driver.check_driver,
+    gpus.check_gpus,
+    *gpu_health.CHECKS,
+    kernel_log.check_kernel_log,
+    expectations.check_expectations,
+    software.check_mpi,
+    system.check_debug_variables,
+    system.check_fabric,
+)
+ACROSS_HOSTS: tuple[Check[[list[Host], Options]], ...] = (
+    driver.check_gpu_presence,
+    software.check_nccl_can_start,
+    system.check_limits,
+    system.check_direct_transfers,
+    gpu_peers.check_gpu_settings,
+    gpu_peers.check_pcie,
+    gpu_peers.check_nvlinks,
+    drift.check_drift,
+    rdma.check_rdma,
+)
+
+
+def _job_coverage(host: Host, run: Run) -> Status:
+    if host.name not in run.planned or run.report.job is None:
+        return "skip"
+    return "pass" if run.report.job == "pass" else "unknown"
+
+
+def _of_topic(topic: str) -> set[Cause]:
+    return {cause for cause in Cause if cause.about.topic == topic}
+
+
+_SLOWNESS = {Cause.SLOW_HOST, Cause.SLOW_LINK, Cause.SLOW_NETWORK}
+CONTACT: Check[[]] = Check(
+    "contact",
+    "gpucheck starts on the host, and stays in contact with it until the end.",
+    lambda host, run: "fail" if host.failure else "pass" if host.facts else "unknown",
+    _of_topic(causes.CONTACT) | {Cause.SETUP_FAILED},
+)
+JOB: Check[[]] = Check(
+    "job", "The host's ranks finish the benchmark, the training or the command.", _job_coverage
+)
+# A stage makes these, if the command gets that far.
+IN_STAGES: tuple[Check[Any], ...] = (
+    software.check_libraries,
+    Check(
+        "network",
+        "The host exchanges full-size TCP packets with other hosts, in both directions.",
+        lambda host, run: passed_if(host.name in run.connected),
+        _of_topic(causes.NETWORKS) - _SLOWNESS | {Cause.LINK_SPEED_DRIFT},
+    ),
+    Check(
+        "network-speed",
+        "In `preflight`, on three hosts or more, the host's links are as fast as the others'.",
+        lambda host, run: passed_if(host.name in run.timed),
+        _SLOWNESS,
+    ),
+    launch.check_trial,
+    exercise.check_loads,
+    exercise.check_speeds,
+    exercise.check_peer_copies,
+    growth.check_growth,
+)
+
+CHECKS: tuple[Check[Any], ...] = (CONTACT, *OF_EACH_HOST, *ACROSS_HOSTS, *IN_STAGES, JOB)
+CAUSES = {str(cause): cause for cause in (*Cause, *(c for check in CHECKS for c in check.causes))}
 
 
 def check_hosts(hosts: list[Host], options: Options) -> list[Finding]:
-    answered = [host for host in hosts if host.facts]
-    backend = choose_backend(answered, options)
-    has_any = any(has_gpus(host.known) for host in answered)
-    needs_gpus = backend == "nccl" or (options.computes_on_gpus and has_any)
-    findings = list(driver.check_gpu_presence(answered, options, needs_gpus=needs_gpus))
-    for host in answered:
-        findings += driver.check_driver(host)
-        findings += gpus.check_gpus(host, options)
-        findings += check_kernel_log(host, options.policy.thresholds)
-        findings += check_expectations(host, options.policy.expect)
-        findings += software.check_mpi(host, options)
-        if backend == "nccl":
-            findings += software.check_nccl_beside_lost_gpu(host)
-    findings += check_systems(answered, options)
-    for compare in (check_gpu_peers, check_drift, check_rdma):
-        findings += compare(answered)
-    return findings
-
-
-def check_libraries(usable: list[Host], install: Install) -> list[Finding]:
-    """These leave no host out: a user's own job may bring its own CUDA libraries."""
-    findings = [found for host in usable for found in software.check_cuda_packages(host, install)]
-    return findings + list(software.check_nccl_versions(usable))
+    """Make every check that needs only the facts that the hosts gave."""
+    read = [host for host in hosts if host.facts]
+    findings = [found for host in read for check in OF_EACH_HOST for found in check(host, options)]
+    return findings + [found for check in ACROSS_HOSTS for found in check(read, options)]

@@ -1,7 +1,7 @@
 """The signatures of signatures/*.toml, and which of them a line matches."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any, Literal, get_args
@@ -11,7 +11,7 @@ import re2
 
 from gpucheck.model.causes import Cause
 
-# Where a line matches several, the earliest role wins. A fact is noted beside any of them.
+# If a line matches several signatures, the earliest role wins. Facts are kept beside the winner.
 Role = Literal[
     "noise", "harmless", "cause", "likely", "weak", "clue",
     "symptom", "aftermath", "error", "doubt", "fact",
@@ -39,7 +39,7 @@ class Signature(msgspec.Struct, kw_only=True, eq=False, forbid_unknown_fields=Tr
 
     def expressions(self) -> Iterator[str]:
         for pattern, _ in self.patterns:
-            yield re.sub(r"\{(host|peer)\}", lambda own: f"(?P<{own[1]}>{_NAME})", pattern)
+            yield re.sub(r"\{(host|peer)\}", lambda slot: f"(?P<{slot[1]}>{_NAME})", pattern)
         yield from map(re2.escape, self.texts)
 
 
@@ -48,44 +48,44 @@ Match = tuple[Signature, dict[str, str]]
 
 @cache
 def signatures() -> dict[str, Signature]:
-    found = {}
+    found: dict[str, Signature] = {}
     for file in sorted(files(__package__).joinpath("signatures").iterdir(), key=str):
-        for name, own in msgspec.toml.decode(file.read_bytes(), type=dict[str, Signature]).items():
-            own.name, found[name] = name, own
+        found |= msgspec.toml.decode(file.read_bytes(), type=dict[str, Signature])
+    for name, signature in found.items():
+        signature.name = name
     return found
 
 
 def match(text: bytes) -> list[Match]:
-    """The signature that classes the line, if any, and then the facts in it."""
+    """Give the signature that classes the line, if there is one, and then the facts in it."""
     return match_all(text)[0]
 
 
 def match_all(text: bytes) -> tuple[list[Match], list[Signature]]:
-    """As `match`, and the signatures that were outranked."""
+    """Give what `match` gives, and also the signatures that lost to the winner."""
     searcher, forms = _forms()
     chosen: dict[Signature, str] = {}
     for number in sorted(searcher.Match(text) or ()):
         chosen.setdefault(*forms[number])
-    facts = [own for own in chosen if own.role == "fact"]
-    others = [own for own in chosen if own.role != "fact"]
-    return [(own, _groups(chosen[own], text)) for own in others[:1] + facts], others[1:]
+    facts = [signature for signature in chosen if signature.role == "fact"]
+    others = [signature for signature in chosen if signature.role != "fact"]
+    return [(kept, _groups(chosen[kept], text)) for kept in others[:1] + facts], others[1:]
 
 
 @lru_cache(maxsize=8)
 def finder(left_out: frozenset[str]) -> Any:
-    """One expression for all of them, which RE2 runs in linear time."""
-    wanted = (own for own in signatures().values() if own.name not in left_out)
-    return _compiled(_either(form for own in wanted for form in own.expressions()))
-
-
-def _either(expressions: Iterable[str]) -> str:
-    return "(?m)" + "|".join(f"(?:{_GROUP_NAME.sub('(?:', own)})" for own in expressions)
+    """Compile the signatures into one expression, which RE2 runs in linear time."""
+    wanted = (signature for name, signature in signatures().items() if name not in left_out)
+    forms = (_GROUP_NAME.sub("(?:", f) for signature in wanted for f in signature.expressions())
+    options = _options()
+    options.never_capture = True
+    return re2.compile(("(?m)" + "|".join(f"(?:{form})" for form in forms)).encode(), options)
 
 
 @cache
 def _forms() -> tuple[Any, list[tuple[Signature, str]]]:
-    ordered = sorted(signatures().values(), key=lambda own: get_args(Role).index(own.role))
-    forms = [(own, expression) for own in ordered for expression in own.expressions()]
+    ordered = sorted(signatures().values(), key=lambda s: get_args(Role).index(s.role))
+    forms = [(signature, form) for signature in ordered for form in signature.expressions()]
     searcher = re2.Set.SearchSet(_options())
     for _, expression in forms:
         searcher.Add(expression.encode())
@@ -97,18 +97,12 @@ def _groups(expression: str, text: bytes) -> dict[str, str]:
     if "(?P<" not in expression:
         return {}
     groups = _capturing(expression).search(text).groupdict()
-    return {name.decode(): own.decode(errors="replace") for name, own in groups.items() if own}
+    return {name.decode(): part.decode(errors="replace") for name, part in groups.items() if part}
 
 
 @cache
 def _capturing(expression: str) -> Any:
     return re2.compile(expression.encode(), _options())
-
-
-def _compiled(expression: str) -> Any:
-    options = _options()
-    options.never_capture = True
-    return re2.compile(expression.encode(), options)
 
 
 def _options() -> Any:

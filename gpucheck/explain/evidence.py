@@ -4,11 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from ipaddress import ip_address
-from typing import NamedTuple
+from itertools import filterfalse
 
 from gpucheck.explain.catalogue import Role, Sign
-from gpucheck.explain.recovered_errors import Survival
+from gpucheck.explain.recovered_errors import Recoveries
 from gpucheck.explain.scanner import Scanner, Sighting
+from gpucheck.model.network import Endpoint
 
 _ENDPOINT = re.compile(r"(?:\[\d+\]|\s|^)([\w.@-]+):([0-9a-f.:]+)(?:%[\w.-]+)?<\d+>")
 _NOT_A_HOST = re.compile(
@@ -19,14 +20,9 @@ _SHARED = re.compile(r"Per user-direction|srun:|<std(out|err)>|JobError: ")
 _MOST_RANKS_OF_ONE_HOST = 8
 
 
-class Endpoint(NamedTuple):
-    interface: str
-    address: str
-
-
 def endpoints_in(sighting: Sighting) -> list[Endpoint]:
-    found = (Endpoint(*own) for own in _ENDPOINT.findall(sighting.value))
-    return [own for own in found if is_address(own.address)]
+    found = (Endpoint(*pair) for pair in _ENDPOINT.findall(sighting.value))
+    return [endpoint for endpoint in found if is_address(endpoint.address)]
 
 
 def is_address(text: str) -> bool:
@@ -43,53 +39,49 @@ def is_loopback(name: str) -> bool:
 
 class Evidence:
     def __init__(self, scanner: Scanner) -> None:
-        self._survival, self.last_lines = Survival(scanner.sightings), scanner.last_lines
+        self._recoveries, self.last_lines = Recoveries(scanner.sightings), scanner.last_lines
         self.all: list[Sighting] = []
         self.survived: list[Sighting] = []
-        for own in scanner.sightings:
-            is_past = own.signature.role not in ("harmless", "clue") and self._survival.outlived(
-                own
-            )
-            (self.survived if is_past else self.all).append(own)
+        for line in scanner.sightings:
+            is_alarming = line.signature.role not in ("harmless", "clue")
+            is_past = is_alarming and self._recoveries.includes(line)
+            (self.survived if is_past else self.all).append(line)
         self._by_name: defaultdict[str, list[Sighting]] = defaultdict(list)
         for sighting in self.all:
             self._by_name[sighting.signature.name].append(sighting)
-        self._world_size = max((int(own.value) for own in self.named("world")), default=0)
-        self._labels = Counter(own.origin.label for own in self.all)
-        self._known = {own.origin.host for own in self.all} | {
-            own.groups.get(key) for own in self.all for key in ("host", "peer")
+        self._world_size = max((int(line.value) for line in self.named("world")), default=0)
+        self._labels = Counter(line.origin.label for line in self.all)
+        self._known = {line.origin.host for line in self.all} | {
+            line.groups.get(key) for line in self.all for key in ("host", "peer")
         }
         self._aliases: defaultdict[object, set[str]] = defaultdict(set)
         for sighting in self.all:
             self._learn_from(sighting)
         self._learn_from_summaries()
         for name in filter(None, self._known):
-            if (
-                not is_address(name)
-                and name != (short := name.partition(".")[0])
-                and short in self._known
-            ):
+            short = name.partition(".")[0]
+            if name != short and short in self._known and not is_address(name):
                 self._aliases[name] = {short}
 
     def named(self, *names: str) -> list[Sighting]:
         return [sighting for name in names for sighting in self._by_name.get(name, [])]
 
     def of_role(self, *roles: Role) -> list[Sighting]:
-        return [own for own in self.all if own.signature.role in roles]
+        return [line for line in self.all if line.signature.role in roles]
 
     def doubts(self) -> list[Sighting]:
-        """With warnings and retries that the job is not seen to have got past."""
-        warned = [own for own in self.of_role("clue") if "NCCL WARN" in own.text]
-        unsettled = (o for o in warned + self.named("recovered") if not self._survival.outlived(o))
+        """Give the doubtful lines, and the warnings and retries that the job did not get past."""
+        warned = [line for line in self.of_role("clue") if "NCCL WARN" in line.text]
+        unsettled = filterfalse(self._recoveries.includes, warned + self.named("recovered"))
         return [*self.of_role("doubt"), *unsettled]
 
     def showing(self, *signs: Sign) -> list[Sighting]:
-        return [own for own in self.all if set(signs) & set(own.signature.signs)]
+        return [line for line in self.all if set(signs) & set(line.signature.signs)]
 
     def hosts(self) -> list[str]:
-        """Those that the job is known to have run on."""
-        own_words = self.named("bootstrap", "sockets", "hcas", "network", "tests-rank", "channel")
-        return self.hosts_of(own_words + self.named("summary-host"))
+        """Give the hosts that the job is known to have run on."""
+        reports = self.named("bootstrap", "sockets", "hcas", "network", "tests-rank", "channel")
+        return self.hosts_of(reports + self.named("summary-host"))
 
     def hosts_of(self, sightings: Iterable[Sighting]) -> list[str]:
         return list(dict.fromkeys(filter(None, map(self.host_of, sightings))))
@@ -120,7 +112,7 @@ class Evidence:
         return self._only(peer) or peer or None
 
     def speaker_of(self, sighting: Sighting) -> object:
-        """Tells processes apart as finely as the log allows."""
+        """Identify the process that printed a line: by rank if known, else by host or file."""
         origin = sighting.origin
         rank = origin.task if origin.rank is None else origin.rank
         return (self.host_of(sighting) or sighting.file) if rank is None else rank
@@ -138,10 +130,12 @@ class Evidence:
         return label in self._known or looks_so
 
     def _only(self, key: object) -> str | None:
+        """Give the host that a rank, an address or a file stands for, if there is just one."""
         hosts = self._aliases.get(key, ())
         return next(iter(hosts)) if len(hosts) == 1 else None
 
     def _learn_from(self, sighting: Sighting) -> None:
+        """Note the ranks, tasks and addresses that this line ties to a host."""
         origin, groups, file = sighting.origin, sighting.groups, sighting.file
         name, host = sighting.signature.name, self._stated_host(sighting)
         if name == "launch" or _SHARED.search(sighting.text):
@@ -155,7 +149,7 @@ class Evidence:
         keys: list[object] = [] if name == "address" else [(file, "speakers")]
         keys += [("rank", rank), (file, "rank", rank)] * (rank is not None)
         keys += [("task", task)] * (task is not None)
-        keys += [own.address for own in endpoints_in(sighting)]
+        keys += [endpoint.address for endpoint in endpoints_in(sighting)]
         keys += [sighting.value] * (name == "address")
         if origin.label and origin.label != host and self._is_host(origin.label):
             keys.append(origin.label)

@@ -4,26 +4,27 @@ import re
 from collections.abc import Iterator
 from ipaddress import ip_network
 
-from gpucheck.explain.evidence import Endpoint, Evidence, endpoints_in, is_address, is_loopback
+from gpucheck.explain.evidence import Evidence, endpoints_in, is_address, is_loopback
 from gpucheck.explain.scanner import Sighting
 from gpucheck.explain.suspect import Strength, Suspect
 from gpucheck.model.causes import Cause
+from gpucheck.model.network import Endpoint
 
 _LOCAL_ONLY = re.compile(r"lo$|docker|br-|veth|virbr|cni|cali|lxc|lxd|podman|usb|idrac|enx|bmc")
 _TUNNEL = re.compile(r"wg|tun|tap|tailscale|zt|flannel|cilium|kube|vxlan|nodelocal")
 _LOCAL_ADDRESS = re.compile(r"172\.17\.0\.1$|192\.168\.122\.1$|169\.254\.|fe80:")
 
-Lists = dict[str, list[Endpoint]]
+Lists = dict[str, list[Endpoint]]  # the interfaces that NCCL uses, by host
 
 
 def wrong_interface(evidence: Evidence, stalls: list[Sighting]) -> Iterator[Suspect]:
-    """Only for a job that failed while connecting: one that ran has proven its interfaces."""
+    """Suspect the interfaces of a job that failed while connecting, and never of one that ran."""
     failures = evidence.showing("connect") or stalls
     if not failures or evidence.named("progress"):
         return
     shown = _listings(evidence)
-    lists = {host: endpoints_in(own) for host, own in shown.items()}
-    peers = {own.groups["peer"] for own in failures if "peer" in own.groups}
+    lists = {host: endpoints_in(line) for host, line in shown.items()}
+    peers = {line.groups["peer"] for line in failures if "peer" in line.groups}
     if why := _dialled_amiss(lists, peers) or _lists_disagree(evidence, lists, peers):
         yield Suspect(
             Cause.WRONG_INTERFACE,
@@ -36,12 +37,11 @@ def wrong_interface(evidence: Evidence, stalls: list[Sighting]) -> Iterator[Susp
 
 
 def setting_matched_nothing(evidence: Evidence) -> Iterator[Suspect]:
-    """Some versions of NCCL say nothing then, and go on to use an address that was never set."""
-    garbled = [own for own in evidence.named("garbled-bootstrap") if "AF_INET" in own.text]
-    found_one = evidence.by_host("bootstrap", "sockets", "hcas")
-    lost = {
-        h: own[0] for h, own in evidence.by_host("interface-setting").items() if h not in found_one
-    }
+    """Some NCCL versions give no error if NCCL_SOCKET_IFNAME matches nothing, and crash later."""
+    garbled = [line for line in evidence.named("garbled-bootstrap") if "AF_INET" in line.text]
+    matched = evidence.by_host("bootstrap", "sockets", "hcas")
+    settings = evidence.by_host("interface-setting")
+    lost = {host: lines[0] for host, lines in settings.items() if host not in matched}
     if garbled and lost:
         yield Suspect(
             Cause.INTERFACE_NOT_FOUND,
@@ -54,13 +54,13 @@ def setting_matched_nothing(evidence: Evidence) -> Iterator[Suspect]:
 
 
 def _listings(evidence: Evidence) -> dict[str, Sighting]:
-    found = {host: own[0] for host, own in evidence.by_host("bootstrap").items()}
-    found |= {host: own[0] for host, own in evidence.by_host("sockets").items()}
-    return {host: own for host, own in found.items() if endpoints_in(own)}
+    found = {host: lines[0] for host, lines in evidence.by_host("bootstrap").items()}
+    found |= {host: lines[0] for host, lines in evidence.by_host("sockets").items()}
+    return {host: line for host, line in found.items() if endpoints_in(line)}
 
 
 def _dialled_amiss(lists: Lists, peers: set[str]) -> str | None:
-    local = {own.address for listed in lists.values() for own in listed if _is_unfit(own)}
+    local = {nic.address for listed in lists.values() for nic in listed if _is_unfit(nic)}
     for peer in sorted(peers):
         address = peer.partition("%")[0]
         if not is_loopback(peer) and (address in local or _LOCAL_ADDRESS.match(address)):
@@ -73,14 +73,14 @@ def _lists_disagree(evidence: Evidence, lists: Lists, peers: set[str]) -> str | 
     for host, listed in lists.items():
         if is_spread and _LOCAL_ONLY.match(listed[0].interface):
             return f"{host} chose {listed[0].interface}, which leads to no other host"
-    subnets = {tuple(_subnet(own) for own in listed) for listed in lists.values()}
+    subnets = {tuple(_subnet(nic) for nic in listed) for listed in lists.values()}
     has_a_choice = any(len(listed) > 1 for listed in lists.values())
-    names = {tuple(own.interface for own in listed) for listed in lists.values()}
+    names = {tuple(nic.interface for nic in listed) for listed in lists.values()}
     # Hosts with one like-named interface may well be routed to each other.
     if len(subnets) > 1 and (has_a_choice or len(names) > 1):
         return "NCCL pairs interfaces by their place in each host's list, and the lists differ"
-    unfit = sorted({own.interface for listed in lists.values() for own in listed if _is_unfit(own)})
-    dialled = {own.interface for listed in lists.values() for own in listed if own.address in peers}
+    unfit = sorted({nic.interface for listed in lists.values() for nic in listed if _is_unfit(nic)})
+    dialled = {nic.interface for listed in lists.values() for nic in listed if nic.address in peers}
     if is_spread and unfit and not dialled and not any(map(is_address, peers)):
         return f"NCCL also uses {', '.join(unfit[:4])}"
     return None
@@ -89,23 +89,24 @@ def _lists_disagree(evidence: Evidence, lists: Lists, peers: set[str]) -> str | 
 def _fix(evidence: Evidence, lists: Lists) -> str:
     if len(lists) < 2:
         return ""
-    first, *others = ([own for own in listed if _can_leave(own)] for listed in lists.values())
+    first, *others = (list(filter(_can_leave, listed)) for listed in lists.values())
     offers = []
-    for own in first:
-        matches = [[o for o in listed if _pairs_with(own, o)] for listed in others]
+    for nic in first:
+        matches = [[peer for peer in listed if _pairs_with(nic, peer)] for listed in others]
         if all(matches):
-            alike = (min(found, key=lambda o: o.interface != own.interface) for found in matches)
-            offers.append(",".join(dict.fromkeys([own.interface, *(o.interface for o in alike)])))
+            alike = (min(ends, key=lambda end: end.interface != nic.interface) for ends in matches)
+            offers.append(",".join(dict.fromkeys(end.interface for end in (nic, *alike))))
     if not offers:
         return ""
-    used_by_mpi = {own.value for own in evidence.named("mpi-interface")}
-    best, *rest = sorted(offers, key=lambda own: (own not in used_by_mpi, bool(_TUNNEL.match(own))))
+    used_by_mpi = {line.value for line in evidence.named("mpi-interface")}
+    offers.sort(key=lambda offer: (offer not in used_by_mpi, bool(_TUNNEL.match(offer))))
+    best, *rest = offers
     also = f"; or {', '.join(rest)}, which they also share" if rest else ""
     return f"export NCCL_SOCKET_IFNAME=={best}   # on one subnet on every host{also}"
 
 
-def _pairs_with(one: Endpoint, other: Endpoint) -> bool:
-    return _subnet(one) == _subnet(other) and one.address != other.address
+def _pairs_with(nic: Endpoint, other: Endpoint) -> bool:
+    return _subnet(nic) == _subnet(other) and nic.address != other.address
 
 
 def _subnet(endpoint: Endpoint) -> object:

@@ -15,16 +15,16 @@ def invalid_ordinal(evidence: Evidence) -> Iterator[Suspect]:
     if not (errors := evidence.named("invalid-ordinal")):
         return
     hosts, asking = evidence.hosts_of(errors), evidence.named("tests-header", "per-host")[:1]
-    asked = sum(int(own.value) * int(own.groups.get("threads", 1)) for own in asking)
-    counts = {int(own.value) + 1: own for own in evidence.named("gpu-listed")}
-    counts = counts or {int(own.value): own for own in evidence.named("gpu-count")}
+    asked = sum(int(line.value) * int(line.groups.get("threads", 1)) for line in asking)
+    counts = {int(line.value) + 1: line for line in evidence.named("gpu-listed")}
+    counts = counts or {int(line.value): line for line in evidence.named("gpu-count")}
     present = max(counts, default=0)
     failed = evidence.named("summary-rank")
     # On the first host a rank is its own local rank, so indexing by it does no harm there.
-    is_first_host = bool(failed) and all(own.value == own.groups["rank"] for own in failed)
+    is_first_host = bool(failed) and all(line.value == line.groups["rank"] for line in failed)
     wrong_index = [
         *([] if is_first_host else evidence.named("global-index")),
-        *(own for own in failed if own.value == "0"),  # local rank 0 always has a GPU
+        *(line for line in failed if line.value == "0"),  # local rank 0 always has a GPU
         *([counts[present]] if 0 < asked <= present else []),
     ]
     if bound := evidence.named("gpu-binding"):
@@ -34,10 +34,10 @@ def invalid_ordinal(evidence: Evidence) -> Iterator[Suspect]:
         shown, detail = [*errors, *asking, counts[present]], f"{asked}, where there are {present}"
         fix = f"Ask for {present} on each host; `gpucheck probe` shows any GPU that is missing"
         yield Suspect(_TOO_MANY, Strength.CERTAIN, shown, hosts, detail=detail, fix=fix)
-    elif any(_IN_A_TRANSPORT.search(own.text) for own in errors):
+    elif any(_IN_A_TRANSPORT.search(line.text) for line in errors):
         detail = "the rank has its own GPU, and cannot see a peer's (as with --gpus-per-task)"
         yield Suspect(_WRONG_INDEX, Strength.CERTAIN, errors, hosts, [_TOO_MANY], detail)
-    elif any("Test CUDA failure" in own.text for own in errors):
+    elif any("Test CUDA failure" in line.text for line in errors):
         detail = f"nccl-tests takes {asked} for each process on a host" if asked else ""
         yield Suspect(_TOO_MANY, Strength.CERTAIN, errors + asking, hosts, detail=detail)
     elif wrong_index:

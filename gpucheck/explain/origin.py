@@ -1,4 +1,4 @@
-"""Who printed a line, from the prefixes that launchers and libraries put before it."""
+"""Works out who printed a line, from the prefixes that launchers and libraries put before it."""
 
 import re
 from typing import NamedTuple
@@ -37,7 +37,6 @@ _WITHIN = [
     )
 ]
 _NO_HOST = re.compile(r"\.(py|cc|cpp|cu|c|h|go|rs)$|^(INFO|DEBUG|WARN|WARNING|ERROR)$")
-# Ranks that share a pipe can start a line in the middle of another's.
 _SPEAKER = re.compile(rf"{_NCCL}|\[rank\d+\]:".encode())
 
 
@@ -51,10 +50,10 @@ class Origin(NamedTuple):
 def origin_of(line: str) -> Origin:
     found: dict[str, str] = {}
     start = 0
-    while prefix := next(filter(None, (own.match(line, start) for own in _PREFIXES)), None):
+    while prefix := next(filter(None, (form.match(line, start) for form in _PREFIXES)), None):
         found = _named(prefix) | found
         start = prefix.end()
-    for within in filter(None, (own.search(line) for own in _WITHIN)):
+    for within in filter(None, (form.search(line) for form in _WITHIN)):
         # A rank in the text may be one of a subgroup, but a host there is surer than a prefix.
         found = _named(within) | found | {k: v for k, v in _named(within).items() if k == "host"}
     rank, task = (int(found[key]) if key in found else None for key in ("rank", "task"))
@@ -63,6 +62,7 @@ def origin_of(line: str) -> Origin:
 
 
 def split_speakers(line: bytes) -> list[bytes]:
+    """Split a line where a second rank, sharing the pipe, began to print in the middle of it."""
     if line.count(b" NCCL ") + line.count(b"[rank") < 2:
         return [line]
     cuts, last_end = [0], None

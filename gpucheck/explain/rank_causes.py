@@ -1,4 +1,4 @@
-"""Every suspect that the logs give, the strongest first."""
+"""Lists every cause that the logs point to, the likeliest first."""
 
 import re
 from collections import defaultdict
@@ -21,7 +21,7 @@ _STRENGTHS = {"cause": Strength.CERTAIN, "likely": Strength.LIKELY, "weak": Stre
 _CLOCK = re.compile(r"(?:(\d\d)[-/]?(\d\d)[ T_:])?(?<![\d.])(\d\d:\d\d:\d\d)(?![\d:])")
 
 
-def line_up(evidence: Evidence) -> list[Suspect]:
+def rank_causes(evidence: Evidence) -> list[Suspect]:
     stalls = ranks.stalls(evidence)
     # What was worked out comes first, so that it wins over a single line of the same strength.
     inferred = [
@@ -36,21 +36,21 @@ def line_up(evidence: Evidence) -> list[Suspect]:
         *ranks.all_rank_zero(evidence),
         *rdma.gpudirect_off(evidence),
     ]
-    suspects = [replace(own, is_inferred=True) for own in inferred]
+    suspects = [replace(suspect, is_inferred=True) for suspect in inferred]
     suspects += [*ordinals.invalid_ordinal(evidence), *_from_kernel(evidence)]
     suspects += [*_mostly_taken(evidence), *_from_lines(evidence, stalls), *_victims(evidence)]
-    suspects.sort(key=lambda own: (-own.strength, own.order))
-    tied = [own for own in suspects if own.strength == suspects[0].strength]
-    return by_the_clock(tied, lambda own: own.failed_at) + suspects[len(tied) :]
+    suspects.sort(key=lambda suspect: (-suspect.strength, suspect.order))
+    tied = [suspect for suspect in suspects if suspect.strength == suspects[0].strength]
+    return in_time_order(tied, lambda suspect: suspect.failed_at) + suspects[len(tied) :]
 
 
-def by_the_clock(items: list[T], line_of: Callable[[T], Sighting]) -> list[T]:
-    """The order in which files were given says nothing of which error came first."""
+def in_time_order(items: list[T], line_of: Callable[[T], Sighting]) -> list[T]:
+    """Sort by the lines' timestamps, if they come from several files and all have one."""
     lines = list(map(line_of, items))
-    clocks = [found.groups() for own in lines if (found := _CLOCK.search(own.text))]
-    if len({own.file for own in lines}) < 2 or len(clocks) < len(items):
+    clocks = [found.groups() for line in lines if (found := _CLOCK.search(line.text))]
+    if len({line.file for line in lines}) < 2 or len(clocks) < len(items):
         return items
-    times = clocks if all(map(all, clocks)) else [own[-1:] for own in clocks]
+    times = clocks if all(map(all, clocks)) else [clock[-1:] for clock in clocks]
     return [items[i] for i in sorted(range(len(items)), key=times.__getitem__)]
 
 
@@ -62,12 +62,12 @@ def _from_lines(evidence: Evidence, stalls: list[Sighting]) -> Iterator[Suspect]
         assert signature.cause is not None
         hosts, strength = _blamed(evidence, shown), _STRENGTHS.get(signature.role, Strength.LIKELY)
         if signature.role == "clue":
-            explained = evidence.showing(*signature.explains) + stalls * (
-                "hang" in signature.explains
-            )
+            explained = evidence.showing(*signature.explains)
+            explained += stalls if "hang" in signature.explains else []
             if not explained:
                 # The job may have hung after NCCL's warning, with no timeout to say so.
-                if not (shown := [own for own in evidence.doubts() if own.signature is signature]):
+                shown = [line for line in evidence.doubts() if line.signature is signature]
+                if not shown:
                     continue
                 strength = Strength.WEAK
             shown = shown + explained[:1]
@@ -80,7 +80,7 @@ def _blamed(evidence: Evidence, shown: list[Sighting]) -> list[str]:
     signature = shown[0].signature
     if signature.blames == "nobody":
         return []
-    named = evidence.hosts_of(own for own in shown if "host" in own.groups)
+    named = evidence.hosts_of(line for line in shown if "host" in line.groups)
     if signature.blames == "named":
         return named
     if signature.blames == "unreached":
@@ -106,23 +106,21 @@ def _from_kernel(evidence: Evidence) -> Iterator[Suspect]:
 
 
 def _mostly_taken(evidence: Evidence) -> Iterator[Suspect]:
-    """Half of a GPU, gone before the job allocated anything, is not the driver's overhead."""
-    measured = (own for own in evidence.named("memory-taken") if own.value)
-    if shown := [own for own in measured if 2 * float(own.value) < float(own.groups["size"])]:
+    """Suspect another process if over half of a GPU's memory was gone when the job started."""
+    measured = (line for line in evidence.named("memory-taken") if line.value)
+    if shown := [line for line in measured if 2 * float(line.value) < float(line.groups["size"])]:
         detail = f"{shown[0].value} of {shown[0].groups['size']} GiB was free at the start"
         hosts = evidence.hosts_of(shown)
         yield Suspect(Cause.GPU_BUSY, Strength.CERTAIN, shown, hosts, detail=detail)
 
 
 def _victims(evidence: Evidence) -> Iterator[Suspect]:
-    shown = evidence.named("peer-closed") + [
-        o for o in evidence.doubts() if o.signature.cause == Cause.PEER_DIED
-    ]
-    if shown:
+    doubts = [line for line in evidence.doubts() if line.signature.cause == Cause.PEER_DIED]
+    if shown := evidence.named("peer-closed") + doubts:
         peers = list(dict.fromkeys(filter(None, map(evidence.peer_of, shown))))
-        # One that complained of another was itself a victim.
+        # A host that complained of another was itself a victim.
         victims = evidence.hosts_of(
-            own for own in shown if evidence.peer_of(own) not in (None, evidence.host_of(own))
+            line for line in shown if evidence.peer_of(line) not in (None, evidence.host_of(line))
         )
         first = [peer for peer in peers if peer not in victims]
         yield Suspect(Cause.PEER_DIED, Strength.VICTIM, shown, first)

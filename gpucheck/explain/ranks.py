@@ -15,11 +15,11 @@ _FIRST_COLLECTIVES = 2
 
 
 def stalls(evidence: Evidence) -> list[Sighting]:
-    """Signs that the job hung at its start, with or without a timeout to say so."""
+    """Give the lines which show that the job hung at its start, even if no timeout says so."""
     if evidence.named("progress", "success"):
         return []
     work = evidence.named("work")
-    if work and all(int(own.value) <= _FIRST_COLLECTIVES for own in work):
+    if work and all(int(line.value) <= _FIRST_COLLECTIVES for line in work):
         return work
     begun = evidence.named("tests-header") or (
         [] if evidence.named("init-done") else evidence.named("init-start")
@@ -27,41 +27,39 @@ def stalls(evidence: Evidence) -> list[Sighting]:
     if evidence.named("cancelled"):
         return begun
     ends = evidence.last_lines
-    return [own for own in begun if re.search(r"NCCL INFO|^#|^\^C", ends.get(own.file, ""))]
+    return [line for line in begun if re.search(r"NCCL INFO|^#|^\^C", ends.get(line.file, ""))]
 
 
 def unlike_versions(evidence: Evidence) -> Iterator[Suspect]:
     users: defaultdict[str, dict[object, Sighting]] = defaultdict(dict)
-    for own in evidence.named("nccl-version"):
-        users[own.value].setdefault(evidence.speaker_of(own), own)
+    for line in evidence.named("nccl-version"):
+        users[line.value].setdefault(evidence.speaker_of(line), line)
     failures = evidence.showing("garbled", "nccl", "connect", "hang", "rdma")
     if len(users) < 2 or not (failures or evidence.named("nccl-versions", "truncated")):
         return
-    # Of equally rare ones, the newer is the one that somebody changed.
-    rarest = min(users, key=lambda own: (len(users[own]), [-int(n) for n in own.split(".")]))
+    # Of two equally rare versions, the newer is likelier to be the change.
+    rarest = min(users, key=lambda v: (len(users[v]), [-int(part) for part in v.split(".")]))
     yield Suspect(
         Cause.NCCL_VERSION_MISMATCH,
         Strength.CERTAIN if evidence.named("garbled-bootstrap") else Strength.LIKELY,
-        [next(iter(own.values())) for own in users.values()] + failures[:1],
+        [next(iter(lines.values())) for lines in users.values()] + failures[:1],
         evidence.hosts_of(users[rarest].values()),
-        detail=f"{rarest}, beside {', '.join(own for own in users if own != rarest)}",
+        detail=f"{rarest}, beside {', '.join(other for other in users if other != rarest)}",
     )
 
 
 def unlike_collectives(evidence: Evidence) -> Iterator[Suspect]:
     by_number: defaultdict[str, dict[str, Sighting]] = defaultdict(dict)
-    for own in evidence.named("work"):
-        name, size = own.groups["name"], own.groups.get("size", "?")
+    for line in evidence.named("work"):
+        name, size = line.groups["name"], line.groups.get("size", "?")
         if not any(word in name for word in _UNEVEN_BY_DESIGN):
-            group = _PROCESS_GROUP.search(own.text)
-            by_number[own.value + (f" of group {group[1]}" if group else "")].setdefault(
-                f"{name} of {size}", own
-            )
+            group = _PROCESS_GROUP.search(line.text)
+            number = line.value + (f" of group {group[1]}" if group else "")
+            by_number[number].setdefault(f"{name} of {size}", line)
     for number, calls in by_number.items():
-        if len({evidence.speaker_of(own) for own in calls.values()}) > 1:
-            detail = (
-                f"collective {number} is {' on one rank and '.join(list(calls)[:2])} on another"
-            )
+        if len({evidence.speaker_of(line) for line in calls.values()}) > 1:
+            first, second, *_ = calls
+            detail = f"collective {number} is {first} on one rank and {second} on another"
             shown = list(calls.values())
             yield Suspect(Cause.COLLECTIVE_MISMATCH, Strength.LIKELY, shown, [], detail=detail)
             return
@@ -69,8 +67,8 @@ def unlike_collectives(evidence: Evidence) -> Iterator[Suspect]:
 
 def hung_over_p2p(evidence: Evidence, stalled: list[Sighting]) -> Iterator[Suspect]:
     channels = evidence.named("channel")
-    is_one_host = len(evidence.hosts()) <= 1 and not any("NET" in own.value for own in channels)
-    direct = [own for own in channels if own.value == "P2P"]
+    is_one_host = len(evidence.hosts()) <= 1 and not any("NET" in line.value for line in channels)
+    direct = [line for line in channels if line.value == "P2P"]
     has_hung = evidence.showing("hang") or evidence.named("cancelled")  # and was not just cut off
     if stalled and has_hung and direct and is_one_host:
         yield Suspect(
@@ -86,17 +84,17 @@ def hung_over_p2p(evidence: Evidence, stalled: list[Sighting]) -> Iterator[Suspe
 def all_rank_zero(evidence: Evidence) -> Iterator[Suspect]:
     for file in evidence.last_lines:
         rows, worlds, launches, ends = (
-            [own for own in evidence.named(name) if own.file == file]
+            [line for line in evidence.named(name) if line.file == file]
             for name in ("tests-rank", "world", "launch", "success")
         )
-        worlds = [own for own in worlds if "parallel" not in own.text]  # a subgroup's size
-        zeros = [own for own in rows if own.groups["rank"] == "0"]
+        worlds = [line for line in worlds if "parallel" not in line.text]  # a subgroup's size
+        zeros = [line for line in rows if line.groups["rank"] == "0"]
         # Runs made one after another each end before the next begins.
-        overlap = len(zeros) > 1 and bool(ends) and zeros[1].line < ends[0].line
-        were_several = bool(launches) and all(int(own.value) > 1 for own in launches)
+        overlap = len(zeros) > 1 and bool(ends) and zeros[1].number < ends[0].number
+        were_several = bool(launches) and all(int(line.value) > 1 for line in launches)
         only_zeros = len(zeros) == len(rows) > 1
-        is_repeated = len(worlds) > 1 or any(own.last_line > own.line for own in worlds)
-        each_alone = not rows and is_repeated and all(own.value == "1" for own in worlds)
+        is_repeated = len(worlds) > 1 or any(line.last_number > line.number for line in worlds)
+        each_alone = not rows and is_repeated and all(line.value == "1" for line in worlds)
         if overlap or (were_several and (only_zeros or each_alone)):
             yield Suspect(
                 Cause.MPI_MISMATCH,

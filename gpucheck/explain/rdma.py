@@ -1,4 +1,4 @@
-"""Why RDMA failed, or was quietly not used, from what the hosts said of their devices."""
+"""Works out why RDMA failed, or was not used, from what the hosts logged of their devices."""
 
 import re
 from collections import defaultdict
@@ -13,17 +13,17 @@ _EARLY_COLLECTIVES = 10
 
 
 def unroutable_gid(evidence: Evidence) -> Iterator[Suspect]:
-    """A link that goes bad does so later; on RoCE, no answer from the start is the address."""
+    """Suspect the RoCE address if nothing was ever answered. A bad link works for a while."""
     if not (unanswered := evidence.named("retry-exceeded")):
         return
-    late = [own for own in evidence.named("work") if int(own.value) > _EARLY_COLLECTIVES]
+    late = [line for line in evidence.named("work") if int(line.value) > _EARLY_COLLECTIVES]
     if late or evidence.named("progress", "port-went-down"):
         return
-    on_roce = [own for own in evidence.named("hcas") if "/RoCE" in own.value]
-    if link_local := [own for own in unanswered if re.search(r"Gids? ?fe80:", own.text)]:
+    on_roce = [line for line in evidence.named("hcas") if "/RoCE" in line.value]
+    if link_local := [line for line in unanswered if re.search(r"Gids? ?fe80:", line.text)]:
         detail = "the GID in use is link-local"
         yield Suspect(Cause.ROCE_GID, Strength.LIKELY, link_local, [], detail=detail)
-    elif on_roce or any("localGid" in own.text for own in unanswered):
+    elif on_roce or any("localGid" in line.text for line in unanswered):
         yield Suspect(
             Cause.ROCE_GID,
             Strength.LIKELY,
@@ -38,8 +38,8 @@ def unlike_mtus(evidence: Evidence, stalls: list[Sighting]) -> Iterator[Suspect]
     if not (failures := evidence.showing("rdma", "hang", "connect") or stalls):
         return
     by_link: defaultdict[str, dict[str, Sighting]] = defaultdict(dict)
-    for own in evidence.named("mtu", "link-mtu"):
-        by_link[own.groups.get("name", "")].setdefault(own.value, own)
+    for line in evidence.named("mtu", "link-mtu"):
+        by_link[line.groups.get("name", "")].setdefault(line.value, line)
     for link, by_value in by_link.items():
         hosts = evidence.hosts_of(by_value.values())
         if len(by_value) > 1 and len(hosts) != 1:
@@ -52,17 +52,17 @@ def unlike_mtus(evidence: Evidence, stalls: list[Sighting]) -> Iterator[Suspect]
 
 def sockets_beside_rdma(evidence: Evidence) -> Iterator[Suspect]:
     networks = evidence.named("network")
-    on_sockets = [own for own in networks if own.value == "Socket"]
-    on_rdma = [own for own in networks if own.value.startswith("IB")]
-    crossings = [own for own in evidence.named("channel") if own.value.startswith("NET/Socket")]
+    on_sockets = [line for line in networks if line.value == "Socket"]
+    on_rdma = [line for line in networks if line.value.startswith("IB")]
+    crossings = [line for line in evidence.named("channel") if line.value.startswith("NET/Socket")]
     ip_over_ib = [
-        own
-        for own in evidence.named("bootstrap", "sockets")
-        if any(endpoint.interface.startswith("ib") for endpoint in endpoints_in(own))
+        line
+        for line in evidence.named("bootstrap", "sockets")
+        if any(endpoint.interface.startswith("ib") for endpoint in endpoints_in(line))
     ]
     hardware = evidence.named("rdma-hardware") + ip_over_ib + on_rdma
     # A host that was refused its own device has said so, whatever its log shows of the others.
-    was_refused = any("Unable to open device" in own.text for own in evidence.doubts())
+    was_refused = any("Unable to open device" in line.text for line in evidence.doubts())
     hosts = evidence.hosts_of(on_sockets)
     is_spread = crossings or evidence.named("many-hosts") or len(evidence.hosts_of(networks)) > 1
     is_mixed = bool(set(evidence.hosts_of(on_rdma)) - set(hosts))
@@ -75,15 +75,15 @@ def sockets_beside_rdma(evidence: Evidence) -> Iterator[Suspect]:
 
 def gpudirect_off(evidence: Evidence) -> Iterator[Suspect]:
     with_it, without = set(), {}
-    for host, sightings in evidence.by_host("gdr", "channel").items():
-        if any(own.value == "Enabled" or "GDRDMA" in own.value for own in sightings):
+    for host, lines in evidence.by_host("gdr", "channel").items():
+        if any(line.value == "Enabled" or "GDRDMA" in line.value for line in lines):
             with_it.add(host)
-        elif over_rdma := [o for o in sightings if o.value.startswith(("Disabled", "NET/IB"))]:
+        elif over_rdma := [line for line in lines if line.value.startswith(("Disabled", "NET/IB"))]:
             without[host] = over_rdma[0]
     # With no host to compare, a distant NIC or a card that cannot do it is no fault.
-    is_refused = any(own.value == "Disabled" for own in without.values())
+    is_refused = any(line.value == "Disabled" for line in without.values())
     crosses = evidence.named("many-hosts") or any(
-        own.value.startswith("NET/IB") for own in evidence.named("channel")
+        line.value.startswith("NET/IB") for line in evidence.named("channel")
     )
     if without and (with_it or (is_refused and crosses and not evidence.named("consumer-gpu"))):
         detail = f"it is on for {', '.join(sorted(with_it)[:3])}" if with_it else ""

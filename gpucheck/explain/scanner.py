@@ -1,4 +1,4 @@
-"""From a log's bytes to the lines that match a signature, in bounded time and memory."""
+"""Finds the lines of a log that match a signature, in bounded time and memory."""
 
 import re
 from collections import Counter
@@ -16,20 +16,22 @@ _LONGEST_CARRY_BYTES = _TAIL_BYTES = 1 << 16
 _QUOTED_CHARACTERS = 400
 _MOST_FACTS, _MOST_OTHERS = 10_000, 1000  # of one signature
 # A signature that has said nothing new for this many lines is dropped until near the end.
-_PATIENCE_LINES = 2000
+_MOST_REPEATS = 2000
 _VAGUE = ("error", "doubt")
 
 
 @dataclass(slots=True, eq=False)
 class Sighting:
+    """A line of a log that matches a signature."""
+
     signature: Signature
     groups: dict[str, str]
     origin: Origin
     file: str
-    line: int
-    last_line: int  # of its repeats
+    number: int  # in its file
+    last_number: int  # that of its last repeat
     text: str
-    order: int
+    order: int  # among the sightings of all the files
 
     @property
     def value(self) -> str:
@@ -37,7 +39,7 @@ class Sighting:
 
     @property
     def quote(self) -> str:
-        return f"{self.file}:{self.line}: {self.text}"
+        return f"{self.file}:{self.number}: {self.text}"
 
 
 class Scanner:
@@ -49,15 +51,15 @@ class Scanner:
     def scan(self, file: str, chunks: Iterable[bytes], first_line: int = 1) -> None:
         self._file, tail = file, b""
         self._seen: dict[object, Sighting] = {}
-        self._shields: dict[Origin, int] = {}  # each speaker's, and its last line
-        self._stale: Counter[str] = Counter()
+        self._shields: dict[Origin, int] = {}  # by speaker, the last line that is excused
+        self._repeats: Counter[str] = Counter()
         self._retired: frozenset[str] = frozenset()
         for block in _blocks(chunks):
             self._scan_block(block, first_line)
             first_line += block.count(b"\n")
             tail = (tail + block[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         if self._retired:  # how a log ends matters most, so that is read in full
-            self._retired, self._stale, self._shields = frozenset(), Counter(), {}
+            self._retired, self._repeats, self._shields = frozenset(), Counter(), {}
             whole_lines = tail[tail.find(b"\n") + 1 :]
             self._scan_block(whole_lines, first_line - whole_lines.count(b"\n"))
         if last := tail.rstrip()[-_REACH_BYTES:].splitlines()[-1:]:
@@ -85,11 +87,12 @@ class Scanner:
                 continue
             if signature.role not in ("harmless", "noise", "fact"):
                 for other in outranked:  # or each repeat would still stop the search
-                    self._tire_of(other)
+                    self._count_repeat(other)
             quoted, order = _excerpt(text, match_offset), len(self.sightings)
             self._keep(Sighting(signature, groups, origin, self._file, line, line, quoted, order))
 
     def _is_excused(self, signature: Signature, origin: Origin, text: str, line: int) -> bool:
+        """Whether a vague error is only part of a harmless message, such as its traceback."""
         speaker = origin._replace(label=None)
         if signature.shields_lines:
             self._shields[speaker] = line + signature.shields_lines
@@ -113,22 +116,22 @@ class Scanner:
         if (earlier := self._seen.setdefault(key, new)) is new:
             self.sightings.append(new)
             self._counts[signature] += 1
-            self._stale[signature.name] = 0
+            self._repeats[signature.name] = 0
             return
         if is_over:
             earlier.groups, earlier.origin = new.groups, new.origin
-            earlier.line, earlier.text = new.line, new.text
-        earlier.last_line = max(earlier.last_line, new.line)
-        self._tire_of(signature)
+            earlier.number, earlier.text = new.number, new.text
+        earlier.last_number = max(earlier.last_number, new.number)
+        self._count_repeat(signature)
 
-    def _tire_of(self, signature: Signature) -> None:
-        self._stale[signature.name] += 1
-        if self._stale[signature.name] == _PATIENCE_LINES and not signature.shields_lines:
+    def _count_repeat(self, signature: Signature) -> None:
+        self._repeats[signature.name] += 1
+        if self._repeats[signature.name] == _MOST_REPEATS and not signature.shields_lines:
             self._retired |= {signature.name}
 
 
 def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Whole lines, or overlapping parts of a very long one."""
+    """Cut the log into blocks of whole lines. A very long line comes in overlapping parts."""
     carry = b""
     for chunk in chunks:
         data = carry + chunk.replace(b"\0", b"")  # a crash on NFS leaves runs of zeros
@@ -148,7 +151,7 @@ def _plain(data: bytes) -> bytes:
 
 
 def _line_around(block: bytes, at: int) -> tuple[int, int]:
-    """A progress bar's carriage return ends a line too."""
+    """Find the line's start and end. A progress bar's carriage return ends a line too."""
     low, high = max(0, at - _REACH_BYTES), min(len(block), at + _REACH_BYTES)
     start = max(low, block.rfind(b"\n", low, at) + 1)
     start = max(start, block.rfind(b"\r", start, at) + 1)

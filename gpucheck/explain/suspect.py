@@ -24,7 +24,7 @@ class Suspect:
     hosts: list[str]
     alternatives: list[Cause] = field(default_factory=list)
     detail: str = ""
-    fix: str = ""  # in place of the cause's usual one
+    fix: str = ""  # replaces the cause's general fix
     is_inferred: bool = False  # from settings that a job might have lived with
 
     @property
@@ -33,6 +33,6 @@ class Suspect:
 
     @property
     def failed_at(self) -> Sighting:
-        """Its first line that is an error, and not the setting that led to one."""
-        errors = [own for own in self.shown_by if own.signature.role not in ("fact", "clue")]
-        return min(errors or self.shown_by, key=lambda own: own.order)
+        """The first of its lines that is an error, and not a setting that led to the error."""
+        errors = [line for line in self.shown_by if line.signature.role not in ("fact", "clue")]
+        return min(errors or self.shown_by, key=lambda line: line.order)

@@ -1,11 +1,10 @@
-"""From the evidence to findings: the root cause, what only followed, and what is harmless."""
+"""Turns the evidence into findings: the root cause, what only followed, and what is harmless."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from gpucheck.explain.advice import ADVICE
 from gpucheck.explain.evidence import Evidence
-from gpucheck.explain.rank_causes import by_the_clock, line_up
+from gpucheck.explain.rank_causes import in_time_order, rank_causes
 from gpucheck.explain.ranks import stalls
 from gpucheck.explain.scanner import Scanner, Sighting
 from gpucheck.explain.suspect import Strength, Suspect
@@ -18,21 +17,21 @@ _HOSTS_IN_A_COMMAND = 16
 
 def explain(scanner: Scanner) -> list[Finding]:
     evidence = Evidence(scanner)
-    suspects, errors = _merged(line_up(evidence)), _unexplained(evidence)
-    root = next((own for own in suspects if _accounts_for(own, errors, evidence)), None)
+    suspects, errors = _merged(rank_causes(evidence)), _unexplained(evidence)
+    root = next(filter(lambda suspect: _accounts_for(suspect, errors, evidence), suspects), None)
     if root is None and errors:
         findings, told = [_unrecognised(errors, evidence)], errors[:1]
     else:
         findings = [_finding(root, "fail", evidence)] if root else []
         told = root.shown_by if root else []
-    for own in suspects:
-        is_apart = not {one.order for one in own.shown_by} & {one.order for one in told}
-        is_shaky = own.strength in (Strength.WEAK, Strength.VICTIM) or (
-            own.is_inferred and own.strength != Strength.ASIDE
+    for suspect in suspects:
+        is_apart = not {line.order for line in suspect.shown_by} & {line.order for line in told}
+        is_shaky = suspect.strength in (Strength.WEAK, Strength.VICTIM) or (
+            suspect.is_inferred and suspect.strength != Strength.ASIDE
         )
-        if own is not root and is_apart and not is_shaky:
-            findings.append(_finding(own, "warn", evidence))
-            told = told + own.shown_by
+        if suspect is not root and is_apart and not is_shaky:
+            findings.append(_finding(suspect, "warn", evidence))
+            told = told + suspect.shown_by
     if root and root.strength != Strength.ASIDE:
         findings += _consequences(evidence, told)
     return findings + list(_harmless(evidence))
@@ -40,54 +39,54 @@ def explain(scanner: Scanner) -> list[Finding]:
 
 def root_cause_in(log: bytes, name: str, first_line: int) -> Finding | None:
     (scanner := Scanner()).scan(name, [log], first_line)
-    roots = (own for own in explain(scanner) if own.status == "fail")
-    return next((own for own in roots if own.id != Cause.PEER_DIED), None)
+    roots = (finding for finding in explain(scanner) if finding.status == "fail")
+    return next((finding for finding in roots if finding.id != Cause.PEER_DIED), None)
 
 
 def _merged(suspects: list[Suspect]) -> list[Suspect]:
-    """One for each cause: the strongest, filled out from the rest."""
+    """Keep the strongest suspect of each cause, and add the others' lines and hosts to it."""
     merged: dict[Cause, Suspect] = {}
-    for own in suspects:
-        if (first := merged.setdefault(own.cause, own)) is not own:
-            first.shown_by = first.shown_by + own.shown_by
-            if own.strength == first.strength or not first.hosts:
-                first.hosts = list(dict.fromkeys(first.hosts + own.hosts))
-            first.detail, first.fix = first.detail or own.detail, first.fix or own.fix
+    for suspect in suspects:
+        if (first := merged.setdefault(suspect.cause, suspect)) is not suspect:
+            first.shown_by = first.shown_by + suspect.shown_by
+            if suspect.strength == first.strength or not first.hosts:
+                first.hosts = list(dict.fromkeys(first.hosts + suspect.hosts))
+            first.detail, first.fix = first.detail or suspect.detail, first.fix or suspect.fix
     return list(merged.values())
 
 
 def _unexplained(evidence: Evidence) -> list[Sighting]:
-    """Lines that show a failure and name no known cause, the most telling first."""
+    """Give the lines that show a failure and name no known cause, the most telling first."""
     symptoms = evidence.of_role("symptom")
     kills = evidence.showing("killed")
-    doubts = [own for own in evidence.doubts() if not own.signature.cause]
-    own_errors = by_the_clock(evidence.of_role("error"), lambda own: own)
-    errors = own_errors + kills + [own for own in symptoms if own not in kills]
+    doubts = [line for line in evidence.doubts() if not line.signature.cause]
+    raised = in_time_order(evidence.of_role("error"), lambda line: line)
+    errors = raised + kills + [line for line in symptoms if line not in kills]
     return errors + doubts + evidence.of_role("aftermath") + stalls(evidence)[-1:]
 
 
 def _accounts_for(suspect: Suspect, errors: list[Sighting], evidence: Evidence) -> bool:
+    """Whether the suspect can be the root cause, given the errors that no cause explains."""
     if suspect.strength == Strength.ASIDE:
-        return all(own.signature.role == "doubt" for own in errors)
-    own_errors = [own for own in errors if own.signature.role == "error"]
+        return all(line.signature.role == "doubt" for line in errors)
+    raised = [line for line in errors if line.signature.role == "error"]
     if suspect.strength > Strength.WEAK:
         failed_at = suspect.failed_at
-        is_late = any(
-            own.file == failed_at.file and own.line < failed_at.line for own in own_errors
-        )
+        in_its_file = (line for line in raised if line.file == failed_at.file)
+        is_late = any(line.number < failed_at.number for line in in_its_file)
         return not (suspect.is_inferred and is_late)
     # An error of the program's own may be why its peers could not go on.
-    victims = {evidence.speaker_of(own) for own in suspect.shown_by}
+    victims = {evidence.speaker_of(line) for line in suspect.shown_by}
     if suspect.strength == Strength.VICTIM:
         # These logs do say how the peer went, or that it had stopped answering before.
         is_told = any(
-            not suspect.hosts or evidence.host_of(own) in (None, *suspect.hosts)
-            for own in evidence.showing("killed")
+            not suspect.hosts or evidence.host_of(line) in (None, *suspect.hosts)
+            for line in evidence.showing("killed")
         )
-        if is_told or any(own.order < suspect.order for own in evidence.showing("hang")):
+        if is_told or any(line.order < suspect.order for line in evidence.showing("hang")):
             return False
     return not any(
-        own.order < suspect.order or _is_elsewhere(own, victims, evidence) for own in own_errors
+        line.order < suspect.order or _is_elsewhere(line, victims, evidence) for line in raised
     )
 
 
@@ -98,17 +97,13 @@ def _is_elsewhere(error: Sighting, victims: set[object], evidence: Evidence) -> 
 
 
 def _finding(suspect: Suspect, status: Status, evidence: Evidence) -> Finding:
-    meaning, fix = ADVICE[suspect.cause]
-    summary = meaning + f": {suspect.detail}" * bool(suspect.detail)
-    is_own = suspect.cause != Cause.PEER_DIED
-    summary += _ranks(
-        own for own in suspect.shown_by if is_own and _is_blamed(own, suspect, evidence)
-    )
-    fix = suspect.fix or fix
+    summary = ": ".join(filter(None, [suspect.cause.about.title, suspect.detail]))
+    if suspect.cause != Cause.PEER_DIED:
+        summary += _ranks(line for line in suspect.shown_by if _is_blamed(line, suspect, evidence))
+    fix = suspect.fix or suspect.cause.about.fix
     if len(suspect.hosts) == 1:
-        fix = fix.replace("=HOST", f"={suspect.hosts[0]}").replace(
-            " HOST ", f" {suspect.hosts[0]} "
-        )
+        (host,) = suspect.hosts
+        fix = fix.replace("=HOST", f"={host}").replace(" HOST ", f" {host} ")
     others = [cause for cause in suspect.alternatives if cause != suspect.cause]
     if others:
         summary += f". The log does not rule out {' or '.join(others)}"
@@ -118,22 +113,17 @@ def _finding(suspect: Suspect, status: Status, evidence: Evidence) -> Finding:
 
 
 def _is_blamed(sighting: Sighting, suspect: Suspect, evidence: Evidence) -> bool:
-    is_the_fault = sighting.signature.role != "fact" and sighting.signature.blames == "speaker"
+    signature = sighting.signature
+    is_the_fault = signature.role != "fact" and signature.blames == "speaker"
     is_there = not suspect.hosts or evidence.host_of(sighting) in suspect.hosts
-    return (
-        is_the_fault
-        and is_there
-        and "peer" not in sighting.groups
-        and sighting.signature.cause is not None
-    )
+    return is_the_fault and is_there and "peer" not in sighting.groups and bool(signature.cause)
 
 
 def _unrecognised(errors: list[Sighting], evidence: Evidence) -> Finding:
     first, others = errors[0], errors[0].signature.alternatives
     if first.signature.role == "fact":
-        summary = (
-            "the log ends before the job's first result, with no error: it hung, or was cut off"
-        )
+        summary = "the log ends before the job's first result, with no error: "
+        summary += "it hung, or was cut off"
     else:
         summary = f"the job failed, and gpucheck does not know why{_ranks([first])}: {first.text}"
     fix = "Start from the first line above"
@@ -142,50 +132,48 @@ def _unrecognised(errors: list[Sighting], evidence: Evidence) -> Finding:
         fix = f"{command}   # and explain every rank's log, with NCCL_DEBUG=INFO, and `dmesg -T`"
     if others:
         summary += f" (this can be {', '.join(others)})"
-    # Who printed a timeout or a broken connection was only waiting.
-    is_own = first.signature.role == "error" or "killed" in first.signature.signs
-    hosts = evidence.hosts_of([first]) if is_own else []
-    quotes = _quotes([first, *sorted(errors, key=lambda own: own.order)])
+    # A rank that printed a timeout or a broken connection was only waiting.
+    is_at_fault = first.signature.role == "error" or "killed" in first.signature.signs
+    hosts = evidence.hosts_of([first]) if is_at_fault else []
+    quotes = _quotes([first, *sorted(errors, key=lambda line: line.order)])
     return Finding(Cause.UNRECOGNISED, "unknown", hosts, summary, quotes, fix, alternatives=others)
 
 
 def _consequences(evidence: Evidence, told: list[Sighting]) -> Iterator[Finding]:
-    places = {(own.file, own.line) for own in told}
+    places = {(line.file, line.number) for line in told}
     later = evidence.of_role("weak", "likely", "symptom", "aftermath", "error") + evidence.doubts()
-    rest = [
-        own for own in later if (own.file, own.line) not in places and "Traceback" not in own.text
-    ]
-    if rest:
+    untold = (line for line in later if (line.file, line.number) not in places)
+    if rest := [line for line in untold if "Traceback" not in line.text]:
         summary = "these errors most likely only followed from it"
-        rest.sort(key=lambda own: (own.signature.role in ("aftermath", "doubt"), own.order))
+        rest.sort(key=lambda line: (line.signature.role in ("aftermath", "doubt"), line.order))
         yield Finding(Cause.CONSEQUENCE, "skip", [], summary, _quotes(rest))
 
 
 def _harmless(evidence: Evidence) -> Iterator[Finding]:
     by_note = defaultdict(list)
     doubts = set(evidence.doubts())
-    for own in evidence.of_role("harmless") + evidence.survived:
-        if own not in doubts:
-            by_note[own.signature.note or "the job went on after these"].append(own)
+    for line in evidence.of_role("harmless") + evidence.survived:
+        if line not in doubts:
+            by_note[line.signature.note or "the job went on after these"].append(line)
     for note, shown in by_note.items():
-        yield Finding(Cause.HARMLESS, "skip", [], note, _quotes(shown, limit=2))
+        yield Finding(Cause.HARMLESS, "skip", [], note, _quotes(shown, limit=2), subject=note)
 
 
 def _settling_command(evidence: Evidence, blamed: list[str]) -> str:
     hosts = list(dict.fromkeys(evidence.hosts() + blamed))
-    if 0 < len(hosts) <= _HOSTS_IN_A_COMMAND and all(own.isascii() for own in hosts):
+    if 0 < len(hosts) <= _HOSTS_IN_A_COMMAND and all(host.isascii() for host in hosts):
         return f"gpucheck preflight --hosts {','.join(hosts)}"
     return "gpucheck preflight --hostfile HOSTS"
 
 
 def _ranks(sightings: Iterable[Sighting]) -> str:
-    origins = [own.origin for own in sightings]
-    ranks = sorted({own.rank for own in origins if own.rank is not None})
-    tasks = sorted({own.task for own in origins if own.task is not None})
+    origins = [origin.origin for origin in sightings]
+    ranks = sorted({origin.rank for origin in origins if origin.rank is not None})
+    tasks = sorted({origin.task for origin in origins if origin.task is not None})
     word, numbers = ("rank", ranks) if ranks else ("task", tasks)
     listed = ", ".join(map(str, numbers[:8])) + ", ..." * (len(numbers) > 8)
     return f" ({word}{'s' * (len(numbers) > 1)} {listed})" if numbers else ""
 
 
 def _quotes(sightings: Iterable[Sighting], limit: int = _LINES_QUOTED) -> list[str]:
-    return list(dict.fromkeys(own.quote for own in sightings))[:limit]
+    return list(dict.fromkeys(line.quote for line in sightings))[:limit]

@@ -6,9 +6,8 @@ from typing import Any
 
 import msgspec
 
-from gpucheck.checks.gate import NEVER_IGNORED
+from gpucheck.checks.registry import CAUSES
 from gpucheck.inputs.files import read_user_file
-from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.policy import POLICY_SCHEMA, Expectations, Policy, Thresholds
 from gpucheck.model.spelling import nearest
@@ -45,7 +44,7 @@ def _mistakes(document: dict[str, Any]) -> Iterator[str]:
         yield f"{key!a} is not a key{hint}"
     ignored = document.get("ignore")
     for name in map(str, ignored[:200] if isinstance(ignored, list) else []):
-        if name in NEVER_IGNORED:
+        if name not in CAUSES:
+            yield f"{name!a} is not a finding's id{nearest(name, CAUSES)}"
+        elif CAUSES[name].about.never_ignored:
             yield f"{name} cannot be ignored, or a pass would prove nothing"
-        elif name not in list(Cause):
-            yield f"{name!a} is not a finding's id{nearest(name, Cause)}"

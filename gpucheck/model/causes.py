@@ -1,141 +1,651 @@
-"""The ids that findings carry. An id is never renamed or removed: stored reports hold them."""
+"""The causes that findings name, each with its id, title, explanation and general fix.
 
-from enum import StrEnum, auto
+A cause that only one check raises, and that no other module needs, is made in that check's file
+with `Cause.new`. scripts/generate-findings writes docs/findings.md from both kinds. An id is never
+renamed or removed, because stored reports and policies hold it.
+"""
+
+import re
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+# The sections of docs/findings.md.
+REQUEST = "The request"
+CONTACT = "Reaching a host"
+GPUS = "GPUs"
+SETTINGS = "A host's settings"
+DIFFERENCES = "Differences between hosts"
+SOFTWARE = "Software"
+NETWORKS = "Networks"
+RDMA = "RDMA"
+JOB = "The job"
+TRAINING = "Training"
+LOGS = "Found in logs"
+
+
+class About(NamedTuple):
+    id: str
+    topic: str = ""
+    title: str = ""  # also starts the summary of a finding from `explain`
+    explanation: str = ""  # in Markdown
+    fix: str = ""  # for where nothing is known of the host; a check gives a more exact one
+    never_ignored: bool = False  # a policy may not ignore it, or a pass would prove nothing
+    may_be_overruled: bool = False  # ignoring it puts the device back, to take the tests
 
 
 class Cause(StrEnum):
-    @staticmethod
-    def _generate_next_value_(name: str, start: int, count: int, last_values: list[str]) -> str:
-        return name.lower().replace("_", "-")
+    """A string equal to the cause's id. Compare with ==, since not every cause is a member."""
 
-    # The request
-    BAD_INPUT = auto()
-    DUPLICATE_HOST = auto()
-    TOO_MANY_GPUS_REQUESTED = auto()
-    TOO_FEW_GPUS = auto()
-    GPUS_UNTESTED = auto()
-    STRICT = auto()
-    UNEXPECTED_GPUS = auto()
+    _about_: About
 
-    # Reaching a host
-    HOST_UNREACHABLE = auto()
-    HOST_LOST = auto()
-    SSH_FAILURE = auto()
-    GPUCHECK_MISSING = auto()
-    GPUCHECK_VERSION_MISMATCH = auto()
-    AGENT_FAILURE = auto()
+    def __new__(cls, *fields: Any) -> "Cause":
+        return cls.new(*fields)
 
-    # GPUs
-    NO_GPU = auto()
-    DRIVER_MISMATCH = auto()
-    DRIVER_UNAVAILABLE = auto()
-    GPU_LOST = auto()
-    GPU_MISSING = auto()
-    GPU_UNRESPONSIVE = auto()
-    GPU_UNREADABLE = auto()
-    GPU_HIDDEN = auto()
-    GPU_BUSY = auto()
-    GPU_ECC = auto()
-    GPU_MIG = auto()
-    GPU_COMPUTE_PROHIBITED = auto()
-    GPU_TRIAL_FAILED = auto()
-    GPU_OUT_OF_MEMORY = auto()
-    DEVICE_ORDINAL_MISMATCH = auto()
-    FABRIC_MANAGER = auto()
-    GPU_NEEDS_RECOVERY = auto()
-    GPU_MEMORY_WORN = auto()
-    GPU_XID = auto()
-    GPU_THROTTLED = auto()
-    GPU_HOT = auto()
-    GPU_INFOROM = auto()
-    PCIE_DEGRADED = auto()
-    NVLINK_ERROR = auto()
-    P2P_BLOCKED = auto()
-    SLOW_GPU = auto()
+    @property
+    def about(self) -> About:
+        return self._about_
 
-    # A host's settings
-    KERNEL_LOG_CLOSED = auto()
-    SHM_TOO_SMALL = auto()
-    MEMLOCK_LIMIT = auto()
-    OPEN_FILES_LIMIT = auto()
-    DEBUG_VARIABLES = auto()
-    ACS_ENABLED = auto()
-    IOMMU_ENABLED = auto()
+    @classmethod
+    def new(cls, *fields: Any, **flags: Any) -> "Cause":
+        """Make a cause from the fields of `About`. Outside this class, it is not a member."""
+        about = About(*fields, **flags)
+        cause = str.__new__(cls, about.id)
+        cause._value_, cause._about_ = about.id, about
+        cause._name_ = about.id.upper().replace("-", "_")
+        return cause
 
-    # Differences between hosts
-    VERSION_DRIFT = auto()
-    GPU_MODEL_DRIFT = auto()
-    NCCL_SETTINGS_DRIFT = auto()
-    POWER_LIMIT_DRIFT = auto()
-    ECC_MODE_DRIFT = auto()
-    LINK_SPEED_DRIFT = auto()
+    @classmethod
+    def _missing_(cls, value: object) -> "Cause | None":
+        """Accept any well-formed id, since a stored report may be from a later release."""
+        is_an_id = isinstance(value, str) and re.fullmatch(r"[a-z0-9][a-z0-9-]{0,99}", value)
+        return cls.new(value) if is_an_id else None
 
-    # Software
-    LIBRARY_NOT_FOUND = auto()
-    CUDA_PACKAGES_MIXED = auto()
-    DRIVER_TOO_OLD = auto()
-    UNSUPPORTED_GPU_ARCH = auto()
-    NCCL_VERSION_MISMATCH = auto()
-    NCCL_BLOCKED_BY_GPU = auto()
-    MPI_DAEMON_NOT_FOUND = auto()
-    MPI_MISMATCH = auto()
+    def __reduce_ex__(self, protocol: object) -> "tuple[type[Cause], tuple[str]]":
+        """Pickle and copy by id, which also works for a cause that is not a member."""
+        return Cause, (self.value,)
 
-    # Networks
-    WRONG_INTERFACE = auto()
-    INTERFACE_NOT_FOUND = auto()
-    NETWORK_UNREACHABLE = auto()
-    PORT_BLOCKED = auto()
-    MTU_MISMATCH = auto()
-    ROUTE_MISMATCH = auto()
-    SLOW_HOST = auto()
-    SLOW_LINK = auto()
-    SLOW_NETWORK = auto()
+    # fmt: off
+    BAD_INPUT = About(
+        "bad-input", REQUEST, "a flag or a file is wrong",
+        """A flag, an environment variable or a file that you gave cannot be used, or an output
+        cannot be written. The summary says which one, and why.""",
+        "Correct what the summary names, and run the command again", never_ignored=True,
+    )
+    DUPLICATE_HOST = About(
+        "duplicate-host", REQUEST, "two listed names are one host",
+        """Two entries of the host list lead to the same machine. That is a note, and the host is
+        used once. It is a warning, and the host is left out, if the list also excludes it under
+        another name.""",
+        "List each host under one name",
+    )
+    TOO_MANY_GPUS_REQUESTED = About(
+        "too-many-gpus-requested", REQUEST, "the job asks for more GPUs than a host has",
+        """A host has fewer usable GPUs than `-g` or `--ranks-per-host` asks for. The summary gives
+        the largest number that works.""",
+        "Lower -g or the ranks on each host; `gpucheck probe` gives the largest number that works",
+        never_ignored=True,
+    )
+    TOO_FEW_GPUS = About(
+        "too-few-gpus", REQUEST, "too few GPUs are left for the job",
+        """The plan has fewer GPUs than `--min-gpus` asks for, or no GPU is left at all. `preflight`
+        and `run` also raise it when devices are left out and no `--min-gpus` allows a smaller
+        job.""",
+        "Mend what the other findings name, or accept a smaller job with `--min-gpus`",
+        never_ignored=True,
+    )
+    GPUS_UNTESTED = About(
+        "gpus-untested", REQUEST, "some healthy GPUs were not tested",
+        """This note says that `-g`, the hostfile's slots or `--backend mpi` leave healthy GPUs
+        unused, so the result says nothing about them.""",
+        "To test every GPU, drop `-g`, the slots and `--backend mpi`",
+    )
+    STRICT = About(
+        "strict", REQUEST, "--strict met a warning or a failure",
+        """With `--strict`, any warning or failure stops the command. The summary lists the ids that
+        were found.""",
+        "Mend the other findings, or drop `--strict`", never_ignored=True,
+    )
 
-    # RDMA
-    RDMA_PORT_DOWN = auto()
-    RDMA_ERRORS = auto()
-    ROCE_GID = auto()
-    GPUDIRECT_RDMA = auto()
-    NIC_FAULT = auto()
-    RDMA_BLOCKED = auto()
+    HOST_UNREACHABLE = About(
+        "host-unreachable", CONTACT, "the host cannot be reached",
+        """ssh could not connect to the host, or Slurm could not start a step there.""",
+        "Check the host's name, its power and its sshd until `ssh HOST true` works",
+    )
+    SSH_FAILURE = About(
+        "ssh-failure", CONTACT, "the launcher cannot log in unattended",
+        """ssh reached the host, but could not log in without a prompt. The host does not accept
+        your key, or its host key has not been accepted yet.""",
+        "ssh-copy-id HOST && ssh -o BatchMode=yes HOST true   # check the user and port too",
+    )
+    GPUCHECK_MISSING = About(
+        "gpucheck-missing", CONTACT, "gpucheck is not installed on the host",
+        """The Python that gpucheck starts on every host is not on this one, or gpucheck is not
+        installed in it.""",
+        "Install gpucheck at the same path on every host. The finding gives the command",
+    )
+    GPUCHECK_VERSION_MISMATCH = About(
+        "gpucheck-version-mismatch", CONTACT, "the host has another build of gpucheck",
+        """The host has another version of gpucheck than the one that you ran, or the same version
+        with different source files.""",
+        "Install the same build on every host. The finding gives the command",
+    )
+    AGENT_FAILURE = About(
+        "agent-failure", CONTACT, "gpucheck's process on the host failed",
+        """gpucheck starts one process on each host, called the agent. On this host it did not
+        start, or it ended before the run was over.""",
+        "Make `python -m gpucheck --version` work there, and look in `dmesg` for a kill",
+    )
+    HOST_LOST = About(
+        "host-lost", CONTACT, "a host went down",
+        """The host answered at first, and then fell silent or was disconnected during the run.""",
+        "Submit again without it: sbatch --exclude=HOST",
+    )
 
-    # The job
-    WRONG_VALUES = auto()
-    LOW_BANDWIDTH = auto()
-    REGRESSION = auto()
-    RDMA_UNAVAILABLE = auto()
-    NOTHING_SENT = auto()
-    SIZES_CAPPED = auto()
-    RANK_FAILED = auto()
-    RANK_DIED = auto()
-    RANK_STOPPED = auto()
-    MPI_DAEMON_DIED = auto()
-    HOST_OUT_OF_MEMORY = auto()
-    JOB_TIMEOUT = auto()
-    SHM_BLOCKED = auto()
-    INTERRUPTED = auto()
+    NO_GPU = About(
+        "no-gpu", GPUS, "the host has no NVIDIA GPU",
+        """If no host has a GPU, this is a note, and collectives run over MPI on host memory. It is
+        a failure if other hosts have GPUs, or if most hosts could not be read. `preflight` also
+        fails on it unless you give `--allow-cpu`.""",
+        "Check `nvidia-smi -L` on the host, take it off the list, or give `--backend mpi`",
+        never_ignored=True,
+    )
+    DRIVER_MISMATCH = About(
+        "driver-mismatch", GPUS, "the loaded NVIDIA kernel module and its libraries differ",
+        """The driver's kernel module and its management library, NVML, have different versions.
+        This usually follows a driver upgrade with no reboot.""",
+        "sudo reboot   # then hold the driver's packages; in a container, drop its own libcuda",
+    )
+    DRIVER_UNAVAILABLE = About(
+        "driver-unavailable", GPUS, "the NVIDIA driver cannot be reached",
+        """The host has NVIDIA GPUs, but the driver does not start. Its module is not loaded, its
+        library is not found, or this user may not open the devices.""",
+        "sudo modprobe nvidia   # or start the container again, with --gpus all",
+    )
+    GPU_LOST = About(
+        "gpu-lost", GPUS, "a GPU has left the bus or needs a reset",
+        """NVML counts the GPU, but cannot open it or says that it needs a reset. Xid 54 or 79 in
+        the kernel log raises it too.""",
+        "sudo dmesg | grep -i xid   # then power-cycle; hiding the GPU may not get NCCL past it",
+    )
+    GPU_MISSING = About(
+        "gpu-missing", GPUS, "a GPU is missing",
+        """The PCI bus lists a GPU that the driver does not show, or the host has fewer GPUs than
+        the policy's `gpus_per_host`.""",
+        "Check the card's power cables, and read `sudo dmesg | grep NVRM`",
+    )
+    GPU_UNRESPONSIVE = About(
+        "gpu-unresponsive", GPUS, "a GPU does not answer",
+        """A call to NVML hung or crashed, or the GPU's trial did not finish in time.""",
+        "Look for an Xid in the kernel log, and then reset the GPU or reboot the host",
+    )
+    GPU_UNREADABLE = About(
+        "gpu-unreadable", GPUS, "a GPU's health could not be read",
+        """If reading a health field failed, the status is `unknown` and the GPU is left out. If the
+        card does not support the field, as with ECC on a GeForce card, this is only a note.""",
+        "See whether `nvidia-smi -q` can read the GPU",
+    )
+    GPU_HIDDEN = About(
+        "gpu-hidden", GPUS, "CUDA sees no GPU",
+        """`CUDA_VISIBLE_DEVICES`, device permissions or a container hide one or more GPUs from the
+        job. When a host is checked this is a note, since it is usually intended.""",
+        "Check CUDA_VISIBLE_DEVICES, and that the job or container was given GPUs (--gres, --gpus)",
+    )
+    GPU_BUSY = About(
+        "gpu-busy", GPUS, "another process holds the GPU",
+        """Another compute process is on the GPU, less than 512 MiB of its memory is free, or its
+        trial ran out of memory. The GPU is left out of the plan. `--share-gpus` lets gpucheck work
+        beside another process.""",
+        "nvidia-smi   # wait for that process, or leave exclusive mode: sudo nvidia-smi -c DEFAULT",
+    )
+    GPU_ECC = About(
+        "gpu-ecc", GPUS, "GPU memory had an uncorrectable error",
+        """The GPU has counted uncorrected ECC errors since the driver loaded, has passed its limit
+        of SRAM errors, or has logged an Xid for a memory error. Errors that ECC corrected give a
+        warning, and only if their count grows during the run.""",
+        "sudo nvidia-smi --gpu-reset   # replace the card if this recurs", may_be_overruled=True,
+    )
+    GPU_MIG = About(
+        "gpu-mig", GPUS, "a GPU is split by MIG",
+        """Multi-Instance GPU mode is on, so NCCL cannot use the GPU and it is left out. It also
+        warns if the mode will come on at the GPU's next reset.""",
+        "sudo nvidia-smi -i UUID -mig 0",
+    )
+    GPU_TRIAL_FAILED = About(
+        "gpu-trial-failed", GPUS, "a GPU failed its trial",
+        """Before a job, each GPU is given a little work whose result is known. A checked
+        computation, a memory pattern, a copy or a run of NCCL on one rank failed on this one.""",
+        "Look for an Xid in the kernel log, and then reset the GPU", never_ignored=True,
+    )
+    GPU_OUT_OF_MEMORY = About(
+        "gpu-out-of-memory", GPUS, "GPU memory ran out",
+        """The job tried to allocate memory on a GPU, and there was not enough.""",
+        "Lower the batch size or the memory share, leaving NCCL 1 GiB; see who else is on it",
+    )
+    DEVICE_ORDINAL_MISMATCH = About(
+        "device-ordinal-mismatch", GPUS, "the program picks the wrong GPU index",
+        """A GPU index does not lead to the GPU that was meant. `CUDA_VISIBLE_DEVICES` may name a
+        GPU that the host does not have, CUDA and NVML may number the cards differently, or the
+        program may use its global rank as the index.""",
+        "Put model and data on the local rank: "
+        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"])); or on 0, if the scheduler shows '
+        "each task one GPU",
+    )
+    FABRIC_MANAGER = About(
+        "fabric-manager", GPUS, "the NVSwitch fabric is not ready",
+        """On a host whose GPUs are joined by NVSwitch, NVML or CUDA reports that the GPUs have not
+        joined the fabric. No job can run there until they have.""",
+        "sudo systemctl stop nvidia-fabricmanager; sudo nvidia-smi --gpu-reset; sudo systemctl "
+        "start nvidia-fabricmanager   # its version must be the driver's",
+    )
+    GPU_NEEDS_RECOVERY = About(
+        "gpu-needs-recovery", GPUS, "the driver asks for a GPU's recovery",
+        """The driver says that the GPU needs a reset, that its work must be drained, or that the
+        host needs a reboot. The summary says which.""",
+        "sudo nvidia-smi --gpu-reset", may_be_overruled=True,
+    )
+    GPU_XID = About(
+        "gpu-xid", GPUS, "the driver reported a GPU fault",
+        """An Xid is a numbered error that the driver writes to the kernel log. A firmware fault is
+        a failure. An engine error, or an Xid that gpucheck does not know, is a warning. An Xid that
+        a faulty program usually causes is only a note, unless three programs have met it on this
+        GPU and on no other. Xids older than the policy's `xid_lookback_hours` are notes too.""",
+        "sudo nvidia-smi --gpu-reset", may_be_overruled=True,
+    )
+    GPU_THROTTLED = About(
+        "gpu-throttled", GPUS, "a GPU is being slowed down",
+        """Heat or the power brake holds the GPU's clocks down. This is a warning, and a failure if
+        it lasts for a tenth of the time under load. Running at the power cap is normal, and is not
+        reported.""",
+        "Check the card's fans, airflow and power cables", may_be_overruled=True,
+    )
+    GPU_HOT = About(
+        "gpu-hot", GPUS, "a GPU is too hot",
+        """The core or the memory is near the temperature at which this card slows down. It warns
+        within the policy's `temperature_margin_c` of that limit, and fails at the limit.""",
+        "Check the card's fans, airflow and power cables", may_be_overruled=True,
+    )
+    PCIE_DEGRADED = About(
+        "pcie-degraded", GPUS, "a GPU's PCIe link is degraded",
+        """The GPU runs on fewer lanes than its card and slot allow. That is only a note if all the
+        GPUs of its model have as few. It also warns if the link stays at a lower PCIe generation
+        during a copy, or if its count of replayed packets grows too fast.""",
+        "Reseat the card and its riser, and check the slot's BIOS settings",
+    )
+    NVLINK_ERROR = About(
+        "nvlink-error", GPUS, "an NVLink connection failed",
+        """The GPU has fewer NVLinks up than others of its model, which is a failure on an SXM board
+        and a warning on a PCIe card. PCIe cards with no bridge are not reported. It is also raised
+        when link recoveries or CRC errors grow during the run, and when the kernel logs an Xid for
+        a link or a fatal SXid for a switch.""",
+        "nvidia-smi nvlink -e   # reboot; service it if this recurs", may_be_overruled=True,
+    )
+    P2P_BLOCKED = About(
+        "p2p-blocked", GPUS, "ACS or the IOMMU blocks direct PCIe transfers",
+        """A direct copy between two GPUs of a host hung or arrived wrong, or a collective that hung
+        passes once NCCL's peer-to-peer transport is turned off.""",
+        "export NCCL_P2P_DISABLE=1 NCCL_NET_GDR_LEVEL=0   # until ACS is off, or iommu=pt is set",
+        never_ignored=True,
+    )
+    SLOW_GPU = About(
+        "slow-gpu", GPUS, "a GPU is slow",
+        """The GPU is slower than others of its model or than the policy expects, either on its own
+        or in an all-reduce. [Preflight](preflight.md) says how the speeds are compared.""",
+        "Check the card's cooling, its power cables and its seating", may_be_overruled=True,
+    )
 
-    # Training
-    CONFIG_NOTICE = auto()
-    SETUP_FAILED = auto()
-    NCCL_UNUSED = auto()
-    VALIDATION_FAILED = auto()
-    CUDNN_FAILURE = auto()
-    CLIENT_FAILED = auto()
-    UPDATE_NOT_FINITE = auto()
-    NO_UPDATE = auto()
-    SITE_LOST = auto()
-    SITE_UNUSED = auto()
+    SHM_TOO_SMALL = About(
+        "shm-too-small", SETTINGS, "/dev/shm is too small or full",
+        """It fails if `/dev/shm` is full or cannot be written. It warns if less than the policy's
+        `shm_mib` is free and NCCL would need the space.""",
+        "docker run --shm-size=8g   # in a pod, mount an emptyDir of medium Memory on /dev/shm",
+    )
+    MEMLOCK_LIMIT = About(
+        "memlock-limit", SETTINGS, "the limit on locked memory stops RDMA",
+        """RDMA has to lock memory, and this host limits how much a rank may lock. It is raised only
+        where RDMA would be used. Any limit is a warning, and one of 1 MiB or less is a failure.""",
+        "ulimit -l unlimited   # where the ranks run: slurmd's unit, or docker --ulimit memlock=-1",
+    )
+    OPEN_FILES_LIMIT = About(
+        "open-files-limit", SETTINGS, "the process ran out of file descriptors",
+        """The soft limit on open files is below the policy's `open_files`, or the hard limit allows
+        fewer than four files for each rank of the job.""",
+        'ulimit -n "$(ulimit -Hn)"   # in the job script',
+    )
 
-    # Only in logs
-    DUPLICATE_GPU = auto()
-    HOSTNAME_LOOPBACK = auto()
-    PORT_IN_USE = auto()
-    RDMA_RETRY_EXCEEDED = auto()
-    MPI_NOT_ENOUGH_SLOTS = auto()
-    COLLECTIVE_MISMATCH = auto()
-    PEER_DIED = auto()
-    UNRECOGNISED = auto()
-    CONSEQUENCE = auto()
-    HARMLESS = auto()
-    LOG_UNREAD = auto()
+    LINK_SPEED_DRIFT = About(
+        "link-speed-drift", DIFFERENCES, "a link is slower than on other hosts",
+        """The NIC that the plan uses, or an RDMA port, is linked at a lower rate than the same one
+        on other hosts.""",
+        "Check its cable and its switch port",
+    )
+
+    LIBRARY_NOT_FOUND = About(
+        "library-not-found", SOFTWARE, "a library cannot be loaded",
+        """CuPy, NCCL or another library that the job needs is not installed on the host, or does
+        not load.""",
+        "Install it on every host, or pass its path on: mpirun -x LD_LIBRARY_PATH",
+    )
+    DRIVER_TOO_OLD = About(
+        "driver-too-old", SOFTWARE, "this CUDA build needs a newer driver",
+        """The installed packages were built for a later CUDA version than the host's driver
+        supports.""",
+        "Upgrade the driver, or install builds for the CUDA version that nvidia-smi shows",
+    )
+    UNSUPPORTED_GPU_ARCH = About(
+        "unsupported-gpu-arch", SOFTWARE, "the program has no kernels for this GPU",
+        """The installed build has no code for this card. For example, CUDA 13 builds do not run on
+        cards below compute capability 7.5.""",
+        "nvidia-smi --query-gpu=compute_cap --format=csv   # install or build for that",
+    )
+    NCCL_VERSION_MISMATCH = About(
+        "nccl-version-mismatch", SOFTWARE, "ranks load different NCCL versions",
+        """The host's NCCL is another version than most hosts have, and NCCL refuses to mix versions
+        in one job.""",
+        "Install one version on every host, and take other copies off LD_LIBRARY_PATH",
+    )
+    MPI_DAEMON_NOT_FOUND = About(
+        "mpi-daemon-not-found", SOFTWARE, "the remote shell cannot start Open MPI's daemon",
+        """Open MPI is missing on the host, or is not at the path where the launcher looks for
+        it.""",
+        '"$(command -v mpirun)" ...   # a full path acts as --prefix; every host needs it there',
+    )
+    MPI_MISMATCH = About(
+        "mpi-mismatch", SOFTWARE, "the launcher and the program disagree about MPI",
+        """The ranks started, but did not form the one MPI world that was planned. Typically each
+        takes itself for rank 0, because the program uses another MPI than the launcher does.""",
+        "Build with the MPI that launches it (nccl-tests: make MPI=1), the same on every host; "
+        "under Slurm, srun --mpi=pmix",
+    )
+
+    WRONG_INTERFACE = About(
+        "wrong-interface", NETWORKS, "a network was chosen that the peers cannot reach",
+        """The hosts have addresses on a network that connects no two of them, such as a dead
+        tunnel. Left to choose, NCCL or MPI can pick it and hang. This is a warning if gpucheck
+        found another network, and a failure if you chose this one.""",
+        "Set NCCL_SOCKET_IFNAME, GLOO_SOCKET_IFNAME and btl_tcp_if_include to an interface that "
+        "all hosts share; `gpucheck probe` finds it",
+    )
+    INTERFACE_NOT_FOUND = About(
+        "interface-not-found", NETWORKS, "the interface setting matches nothing on a host",
+        """The host has no running NIC on the network that you chose, or on the one that gpucheck
+        chose for the other hosts.""",
+        "ip -brief address   # give NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME a name from this list",
+    )
+    NETWORK_UNREACHABLE = About(
+        "network-unreachable", NETWORKS, "no connection gets through",
+        """No TCP connection passes between this host and the others, in either direction. It is
+        also raised if the hosts have no IPv4 subnet or route in common.""",
+        "Check the host's cable, switch port and firewall until `ping` gets through",
+    )
+    PORT_BLOCKED = About(
+        "port-blocked", NETWORKS, "a firewall stops connections between the hosts",
+        """Some TCP traffic passes, so the link is up, but connections between the ports that a job
+        would use are blocked.""",
+        "sudo ufw allow from SUBNET   # or its like; NCCL takes any TCP port",
+    )
+    MTU_MISMATCH = About(
+        "mtu-mismatch", NETWORKS, "the two ends use different packet sizes",
+        """Small packets pass between the hosts, and full-size ones are dropped. It also warns if
+        the NIC that the plan uses has another MTU than on the other hosts.""",
+        "sudo ip link set dev NAME mtu SIZE   # one size on every host and switch",
+    )
+    ROUTE_MISMATCH = About(
+        "route-mismatch", NETWORKS, "traffic leaves by the wrong NIC",
+        """The host's routes send traffic for the other hosts through another NIC than the one that
+        the plan uses.""",
+        "sudo ip route replace SUBNET dev NAME src ADDRESS",
+    )
+    SLOW_HOST = About(
+        "slow-host", NETWORKS, "a host is slower than the others",
+        """A host that is slow in timed TCP gets a warning, since the job may use another network or
+        RDMA. A host that slows an all-reduce down gets a failure.""",
+        "Check the host's cables and switch ports, with `ethtool` and `ibstat`",
+        may_be_overruled=True,
+    )
+    SLOW_LINK = About(
+        "slow-link", NETWORKS, "a link between hosts is slow",
+        """Some pairs of hosts are far slower than usual, although each of those hosts is fast with
+        other partners.""",
+        "Check the links between their switches. `--html` draws a map of the speeds",
+    )
+    SLOW_NETWORK = About(
+        "slow-network", NETWORKS, "one network is slower than another",
+        """This note says that one network is under half as fast as another. A management network is
+        often slower by design.""",
+    )
+
+    RDMA_PORT_DOWN = About(
+        "rdma-port-down", RDMA, "an RDMA port is down",
+        """The host has fewer active ports than the other hosts, or a port went down during the run.
+        Ports under half the top rate do not count, since they are for management or storage. A host
+        with no active port left is left out.""",
+        "Check the port's cable, its switch port and the subnet manager, with `ibstat`",
+    )
+    ROCE_GID = About(
+        "roce-gid", RDMA, "RoCE uses an address that does not route",
+        """A RoCE port has no RoCE v2 address, which is a warning, or `NCCL_IB_GID_INDEX` points to
+        an entry that is not one, which is a failure.""",
+        "show_gids   # set NCCL_IB_GID_INDEX to the v2 entry with the host's IPv4 address",
+    )
+    GPUDIRECT_RDMA = About(
+        "gpudirect-rdma", RDMA, "RDMA cannot reach GPU memory directly",
+        """The host has neither a peer-memory module nor DMA-BUF, so RDMA traffic is copied through
+        host memory. It is also raised if a collective that hung passes once GPUDirect is turned
+        off.""",
+        "sudo modprobe nvidia-peermem   # or update NCCL",
+    )
+    RDMA_UNAVAILABLE = About(
+        "rdma-unavailable", RDMA, "NCCL uses sockets although there is RDMA hardware",
+        """The host has no verbs device, it has no active port while other hosts do, or NCCL used
+        TCP sockets although every host has an active port.""",
+        "ibv_devinfo   # where the ranks run; it needs rdma-core, /dev/infiniband, and no "
+        "NCCL_IB_DISABLE=1",
+    )
+    RDMA_BLOCKED = About(
+        "rdma-blocked", RDMA, "RDMA makes the job hang",
+        """A collective hung, and it passes once RDMA is turned off.""",
+        "Test the fabric with `ib_write_bw`. Until it is mended, set `NCCL_IB_DISABLE=1`",
+        never_ignored=True,
+    )
+
+    WRONG_VALUES = About(
+        "wrong-values", JOB, "a collective gave wrong values",
+        """gpucheck knows what each collective should produce, and some elements came out
+        differently. A rank that saw wrong values may only have passed on what it received.""",
+        "Keep jobs off these GPUs; `gpucheck preflight` finds which", never_ignored=True,
+    )
+    LOW_BANDWIDTH = About(
+        "low-bandwidth", JOB, "the verdict on bandwidth",
+        """This gives the verdict of `--min-busbw`, `NCCL_TESTS_MIN_BW` or the policy's
+        `busbw_gb_s`, so its status can be `pass`. Without those, it warns if preflight's all-reduce
+        is far below the rate of its links.""",
+        "Start with the slowest link, which the finding names",
+    )
+    REGRESSION = About(
+        "regression", JOB, "the verdict against a baseline",
+        """This gives the verdict of `--baseline`, so its status can be `pass`. It fails if the run
+        is slower than the stored one by more than noise explains.""",
+        "Compare the two reports' hosts, versions and transports",
+    )
+    NOTHING_SENT = About(
+        "nothing-sent", JOB, "nothing was sent",
+        """Every size of the sweep rounds down to no elements, so nothing was sent or checked.""",
+        "Raise `-e`",
+    )
+    SIZES_CAPPED = About(
+        "sizes-capped", JOB, "the largest sizes were left out",
+        """This note says that the sweep stopped below the size that you asked for, because larger
+        buffers would not fit in free memory.""",
+    )
+    HOST_OUT_OF_MEMORY = About(
+        "host-out-of-memory", JOB, "the host ran out of RAM",
+        """The job needed more of the host's memory than was free. In a benchmark, even the smallest
+        size did not fit.""",
+        "Ask for more (--mem=0 in Slurm), or use fewer loader workers and less offloading",
+    )
+    RANK_FAILED = About(
+        "rank-failed", JOB, "a rank reported an error",
+        """One of the job's processes reported an error or exited with a failing status, and no more
+        specific cause fits.""",
+        "Read the rank's last lines in the finding, and run again with `NCCL_DEBUG=INFO`",
+        never_ignored=True,
+    )
+    RANK_DIED = About(
+        "rank-died", JOB, "a rank was killed or crashed",
+        """One of the job's processes ended without reporting a result or an error. As a note, it
+        says that the kernel log shows an earlier job crashing in NCCL.""",
+        "Look for a kill or a crash in `sudo dmesg` on that host", never_ignored=True,
+    )
+    RANK_STOPPED = About(
+        "rank-stopped", JOB, "a rank is suspended",
+        """One of the job's processes was stopped, so the others would wait for it for ever.""",
+        "Find what suspends processes on that host, such as a debugger or a scheduler",
+        never_ignored=True,
+    )
+    MPI_DAEMON_DIED = About(
+        "mpi-daemon-died", JOB, "Open MPI ended early",
+        """mpirun, or the daemon that it runs on a host, ended before the job did.""",
+        "Look for a kill or a crash in `sudo dmesg` on that host", never_ignored=True,
+    )
+    JOB_TIMEOUT = About(
+        "job-timeout", JOB, "the job hung",
+        """No rank made progress within the time limit. The hosts named are those that were furthest
+        behind. In `preflight`, they are those that the search for the culprit found.""",
+        "Run `gpucheck preflight` to find the host. If the job is only slow, raise `--timeout`",
+        never_ignored=True,
+    )
+    SHM_BLOCKED = About(
+        "shm-blocked", JOB, "shared memory makes the job hang",
+        """A collective hung, and it passes once NCCL's shared-memory transport is turned off.""",
+        "Enlarge `/dev/shm`, or run the container with `--ipc=host`. Until then, set "
+        "`NCCL_SHM_DISABLE=1`", never_ignored=True,
+    )
+    INTERRUPTED = About(
+        "interrupted", JOB, "the run was interrupted",
+        """gpucheck received Ctrl-C, SIGTERM or SIGHUP. The report holds what was known by then.""",
+        never_ignored=True,
+    )
+
+    CONFIG_NOTICE = About(
+        "config-notice", TRAINING, "a setting will not work as written",
+        """The config has a known key that has no effect here, or one of XGBoost's `params` is
+        unknown, is only approximated across sites, or is undefined there.""",
+        "Remove or change the key that the summary names",
+    )
+    SETUP_FAILED = About(
+        "setup-failed", TRAINING, "a setup command failed",
+        """One of the config's `setup_commands` failed on the host.""",
+        "Make it work in a non-interactive bash on that host, or take it out of the config",
+    )
+    NCCL_UNUSED = About(
+        "nccl-unused", TRAINING, "training does not use NCCL",
+        """The GPUs exchange their updates over MPI, or XGBoost trains on CPUs. The summary says
+        why.""",
+        "If that is not what you want, mend what the summary names",
+    )
+    VALIDATION_FAILED = About(
+        "validation-failed", TRAINING, "a device cannot run the model",
+        """Before training, each device runs the real model on a real batch. This device could not,
+        or its copy of the data differs from the others'.""",
+        "Read the error in the finding, and compare the host's packages and data with another's",
+    )
+    CUDNN_FAILURE = About(
+        "cudnn-failure", TRAINING, "cuDNN did not load or run",
+        """The framework could not load cuDNN, or a call to cuDNN failed.""",
+        "Install a framework build whose CUDA suits the driver and the card, and take other cuDNN "
+        "copies off LD_LIBRARY_PATH",
+    )
+    CLIENT_FAILED = About(
+        "client-failed", TRAINING, "a client's training failed",
+        """A client's training or a test of the model raised an error, or one piece of work ended
+        two devices. The fault is then likely to be in the code or the data, and not in a
+        device.""",
+        "Read the error in the finding, and correct the model, the task or the data",
+    )
+    UPDATE_NOT_FINITE = About(
+        "update-not-finite", TRAINING, "training produced NaN or infinite values",
+        """Updates that held NaN or infinite values were dropped, or a run on sites diverged.""",
+        "Lower the learning rate, and check the features and the labels",
+    )
+    NO_UPDATE = About(
+        "no-update", TRAINING, "rounds gave no update",
+        """Some rounds ended without an update to the model, or the last test gave no result. It is
+        a failure if that stopped the run.""",
+        "Mend what the other findings name, and check that the clients have enough data",
+    )
+    SITE_LOST = About(
+        "site-lost", TRAINING, "a site cannot take part",
+        """A site that the run needs has no healthy device, or can no longer be reached. Its data is
+        on that host alone, so no other can take its place.""",
+        "Mend the site's host, and run again",
+    )
+    SITE_UNUSED = About(
+        "site-unused", TRAINING, "a site's data is not being used",
+        """A site's file has no rank to train on it, or the SBP update type discarded nearly all of
+        the updates that a site pushed.""",
+        "Give each site a rank, and follow the finding's fix for a site that lags",
+    )
+
+    DUPLICATE_GPU = About(
+        "duplicate-gpu", LOGS, "two ranks of one communicator are on one GPU",
+        """NCCL needs a GPU for each rank of a communicator, and two ranks chose the same one.""",
+        "Start no more ranks than GPUs, and before the first collective call "
+        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+    )
+    HOSTNAME_LOOPBACK = About(
+        "hostname-loopback", LOGS, "a host gives its peers a loopback address",
+        """The host's own name resolves to an address such as 127.0.1.1. Its peers are given that
+        address, and so connect to themselves.""",
+        "export GLOO_SOCKET_IFNAME=NAME   # the shared interface; or mend its name in /etc/hosts",
+    )
+    PORT_IN_USE = About(
+        "port-in-use", LOGS, "the port to meet on is taken",
+        """The job could not listen on the port where its ranks meet, because another process has
+        it.""",
+        "ss -ltnp   # end the leftover job, or pick another: torchrun --master-port 29511",
+    )
+    RDMA_RETRY_EXCEEDED = About(
+        "rdma-retry-exceeded", LOGS, "RDMA packets went unanswered",
+        """An RDMA NIC sent packets again and again, and gave up when none was answered.""",
+        "ibstat; perfquery -x   # mend the bad link; only for congestion, NCCL_IB_TIMEOUT=22",
+    )
+    MPI_NOT_ENOUGH_SLOTS = About(
+        "mpi-not-enough-slots", LOGS, "there are more ranks than declared slots",
+        """mpirun was asked to start more ranks than the host list has slots for.""",
+        "Declare them: -H HOST:8, or `HOST slots=8` in the hostfile",
+    )
+    COLLECTIVE_MISMATCH = About(
+        "collective-mismatch", LOGS, "ranks issue different collectives or sizes",
+        """Every rank must call the same collectives in the same order, with the same sizes. The
+        logs show ranks that did not.""",
+        "export TORCH_DISTRIBUTED_DEBUG=DETAIL   # give every rank the same batches and branches",
+    )
+    PEER_DIED = About(
+        "peer-died", LOGS, "a peer went away first, and these logs hold only its victims' view",
+        """The logs show only ranks that lost a peer, and not why it went. The host named is that
+        peer. `run` also raises it when every rank that failed had only lost or waited for
+        another.""",
+        "Run `gpucheck explain` on that peer's log, and on its `dmesg -T`",
+    )
+    UNRECOGNISED = About(
+        "unrecognised", LOGS, "the job failed for an unknown reason",
+        """The logs show that the job failed, and no known cause fits. The status is `unknown`, and
+        the finding quotes the most telling lines.""",
+        "Start from the first line quoted, and give `explain` every rank's log",
+    )
+    CONSEQUENCE = About(
+        "consequence", LOGS, "errors that followed from the root cause",
+        """This note quotes errors that most likely only followed from the root cause. They need no
+        fix of their own.""",
+    )
+    HARMLESS = About(
+        "harmless", LOGS, "lines that look alarming and are not",
+        """This note quotes lines that healthy jobs print too, or that this job went on after.""",
+    )
+    LOG_UNREAD = About(
+        "log-unread", LOGS, "a file could not be read as a log",
+        """A file is empty, binary or damaged. The status is `unknown` if it may have held a part of
+        the log, and otherwise this is a note.""",
+        "Give the logs as plain text or as `.gz` files",
+    )
+    # fmt: on

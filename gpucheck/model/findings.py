@@ -1,4 +1,4 @@
-"""Verdicts, each with what was seen and how to mend it."""
+"""A finding is a verdict, with what was seen and how to mend it."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -20,10 +20,11 @@ class Finding(Struct, frozen=True):
     fix: str = ""
     gpu: str | None = None
     left_out: list[str] = field(default_factory=list)  # these hosts, or only `gpu` on them
-    rdma_port: str | None = None  # one that the plan avoids
+    rdma_port: str | None = None  # a port that the plan avoids
     ignored: Status | None = None  # the status it had, if a policy made it a skip
-    alternatives: list[Cause] = field(default_factory=list)  # which a log does not rule out
+    alternatives: list[Cause] = field(default_factory=list)  # causes that a log leaves open
     subject: str = ""  # tells apart findings with one id on one device, as by port or by counter
+    check: str = ""  # the name of the check that gave it, if one did
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -35,10 +36,13 @@ class Finding(Struct, frozen=True):
         return self.status not in ("pass", "skip")
 
 
+def worst(statuses: Iterable[Status], default: Status) -> Status:
+    return min(statuses, key=_WORST_FIRST.index, default=default)
+
+
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.status))
 
 
 def overall_status(findings: Iterable[Finding]) -> Status:
-    problems = worst_first(finding for finding in findings if finding.is_problem)
-    return problems[0].status if problems else "pass"
+    return worst((finding.status for finding in findings if finding.is_problem), "pass")

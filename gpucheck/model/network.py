@@ -18,7 +18,7 @@ class Endpoint(Struct, frozen=True):
 class PathTest(Struct, frozen=True):
     source: str
     target: str
-    outcome: Outcome
+    outcome: str  # an Outcome, or in a stored report one that a later release added
     detail: str = ""
     source_address: str | None = None  # the one that the source's route picked
 
@@ -30,12 +30,12 @@ class HopSpeed(Struct, frozen=True):
 
     @property
     def link_gbit_s(self) -> float:
-        """Above this cap, one stream measures how busy the processors are, and not the link."""
+        """The speed, capped where one stream measures the processors and no longer the link."""
         return min(self.gbit_s, _ONE_STREAM_GBIT_S)
 
 
 class Network(Struct):
-    """At most one NIC for each host, by host name."""
+    """A network to test. It has at most one endpoint on each host, by host name."""
 
     name: str
     endpoints: dict[str, Endpoint]

@@ -1,4 +1,4 @@
-"""The networks worth testing, worked out from addresses and routes. Names prove nothing."""
+"""Finds the networks worth testing, from the hosts' addresses and routes and not NIC names."""
 
 from collections import Counter, defaultdict
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
@@ -18,22 +18,21 @@ def endpoint(nic: Nic) -> Endpoint:
 
 
 def holds(nic: Nic, address: str | None) -> bool:
-    return any(own.partition("/")[0] == address for own in nic.addresses)
+    return address in _bare_addresses(nic)
+
+
+def addresses_of(facts: HostFacts) -> set[str]:
+    return {address for nic in facts.nics for address in _bare_addresses(nic)}
 
 
 def selectable_nics(facts: HostFacts) -> list[Nic]:
-    """NICs that NCCL can be given by name; it would read an alias such as eth0:1 as eth0."""
+    """Give the NICs that can be named to NCCL. It would read an alias such as eth0:1 as eth0."""
     return [nic for nic in facts.nics if nic.running and nic.addresses and ":" not in nic.name]
 
 
 def shared_addresses(hosts: list[Host]) -> set[str]:
-    """Addresses such as docker0's, which lead back to whoever dials them."""
-    owners = Counter(
-        address
-        for host in hosts
-        if host.facts
-        for address in {own.partition("/")[0] for nic in host.facts.nics for own in nic.addresses}
-    )
+    """Give the addresses that several hosts have, as docker0's. Dialling one reaches no peer."""
+    owners = Counter(ip for host in hosts if host.facts for ip in addresses_of(host.facts))
     return {address for address, count in owners.items() if count > 1}
 
 
@@ -42,7 +41,7 @@ def is_dialable(nic: Nic, shared: set[str]) -> bool:
 
 
 def preferred_nic(host: Host, nics: list[Nic]) -> Nic:
-    """Among NICs in one subnet: the one with the listed address, else the one the route takes."""
+    """Choose among NICs of one subnet: that with the listed address, else that of the route."""
     routed = _route_interface(host.known, primary(nics[0]).network.network_address + 1)
     return max(nics, key=lambda nic: (holds(nic, host.listed_address), nic.name == routed))
 
@@ -85,6 +84,10 @@ def as_network(members: Members) -> Network:
     return Network(name, {host: endpoint(nic) for host, nic in members.items()})
 
 
+def _bare_addresses(nic: Nic) -> list[str]:
+    return [address.partition("/")[0] for address in nic.addresses]
+
+
 def _nic_by_subnet(host: Host, shared: set[str]) -> dict[IPv4Network, Nic]:
     grouped = defaultdict(list)
     for nic in selectable_nics(host.known):
@@ -96,7 +99,7 @@ def _nic_by_subnet(host: Host, shared: set[str]) -> dict[IPv4Network, Nic]:
 def _routed_from(
     anchor: Host, nic: Nic, hosts: list[Host], subnets: dict[str, dict[IPv4Network, Nic]]
 ) -> Members:
-    """The NICs that reach `nic`, and that the anchor's own routes answer through `nic`."""
+    """Give the NICs that reach `nic`, and that the anchor's own routes answer through `nic`."""
 
     def leaves_by(host: Host, target: Nic) -> Nic | None:
         name = _route_interface(host.known, primary(target).ip)

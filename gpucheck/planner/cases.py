@@ -15,7 +15,7 @@ _FP8_CAPABILITY = (9, 0)
 def plan_cases(
     sweep: Sweep, plan: Plan, hosts: list[Host], options: Options, *, reduces: bool, rooted: bool
 ) -> list[Case]:
-    """`all` means all that can run here; anything named that cannot is refused."""
+    """Expand `all` to whatever can run here, and refuse a named case that cannot."""
     if sweep.loop.graph_launches and plan.backend != "nccl":
         raise InputError("-G (--cudagraph) needs GPUs; this run is over MPI on host memory")
     group_sizes = sweep.group_sizes(plan.ranks)

@@ -35,21 +35,17 @@ def visibility(facts: HostFacts) -> Visibility:
 
 
 def driver_is_absent(facts: HostFacts) -> bool:
-    """No driver, and no sign of a GPU that would need one."""
+    """Whether the host has no driver, and no sign of a GPU that would need one."""
     error = facts.driver.errors.get("loaded")
     if error is None:
         return False
-    if error.nvml_code == nvml.LIBRARY_NOT_FOUND:
-        return not unclaimed_pci_gpus(facts)
-    return (
-        error.nvml_code == nvml.DRIVER_NOT_LOADED
-        and facts.pci_gpus is not None
-        and not unclaimed_pci_gpus(facts)
-    )
+    is_unloaded = error.nvml_code == nvml.DRIVER_NOT_LOADED and facts.pci_gpus is not None
+    is_missing = is_unloaded or error.nvml_code == nvml.LIBRARY_NOT_FOUND
+    return is_missing and not unclaimed_pci_gpus(facts)
 
 
 def unclaimed_pci_gpus(facts: HostFacts) -> list[str]:
-    """Addresses on the bus that NVML should account for, and does not."""
+    """Give the PCI addresses of GPUs that NVML should show, and does not."""
     # A virtual machine has the first two. A container may be shown only some working GPUs.
     elsewhere = {"vfio-pci", "pci-stub", *(["nvidia"] if facts.confined else [])}
     bus = facts.pci_gpus or []
@@ -62,7 +58,7 @@ def unclaimed_pci_gpus(facts: HostFacts) -> list[str]:
 
 
 def has_gpus(facts: HostFacts) -> bool:
-    """Working or not: broken GPUs must never turn into a passing run on CPUs."""
+    """Whether it has GPUs, even broken ones, which must not turn into a passing run on CPUs."""
     if facts.cuda_env.get("CUDA_VISIBLE_DEVICES", "all").partition(",")[0].strip() in ("", "-1"):
         return False
     if driver_is_absent(facts):
@@ -77,7 +73,7 @@ def choose_backend(hosts: Iterable[Host], options: Options) -> Backend:
 
 
 def usable_gpus(hosts: Iterable[Host], findings: Iterable[Finding]) -> dict[str, list[Gpu]]:
-    """The hosts that can take ranks, each with its healthy GPUs; a CPU host has none."""
+    """Give each host that can take ranks, with its healthy GPUs. A CPU host has none."""
     left_out = {(name, finding.gpu) for finding in findings for name in finding.left_out}
     usable = {}
     for host in hosts:
@@ -90,7 +86,7 @@ def usable_gpus(hosts: Iterable[Host], findings: Iterable[Finding]) -> dict[str,
 
 
 def gpu_capacity(host: Host, gpus: list[Gpu]) -> int:
-    """One slot caps nothing: nccl-tests users write slots=1 and run one process with -g."""
+    """Cap the GPUs at the host's slots, except at slots=1, which nccl-tests users give with -g."""
     return min(len(gpus), host.slots) if host.slots and host.slots > 1 else len(gpus)
 
 

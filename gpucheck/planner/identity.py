@@ -5,10 +5,11 @@ from collections import Counter
 from gpucheck.model.errors import InputError
 from gpucheck.model.facts import Host
 from gpucheck.model.hostfile import HostEntry
+from gpucheck.planner.candidates import addresses_of
 
 
 def identify(listed: dict[HostEntry, Host], left_out: list[HostEntry]) -> dict[str, Host]:
-    """The distinct hosts, by the label of the entry that first listed each."""
+    """Give the distinct hosts, by the label of the entry that first listed each."""
     unwanted = {entry.name.lower() for entry in left_out if entry.port is None}
     distinct: dict[object, tuple[HostEntry, Host]] = {}
     for entry, host in listed.items():
@@ -41,6 +42,5 @@ def identify(listed: dict[HostEntry, Host], left_out: list[HostEntry]) -> dict[s
 def _other_names(host: Host) -> set[str]:
     if host.facts is None:
         return set()
-    addresses = {own.partition("/")[0] for nic in host.facts.nics for own in nic.addresses}
-    own = {address for address in addresses if host.local or not address.startswith("127.")}
-    return {host.facts.hostname.lower(), *own, *(["localhost"] if host.local else [])}
+    addresses = {ip for ip in addresses_of(host.facts) if host.local or not ip.startswith("127.")}
+    return {host.facts.hostname.lower(), *addresses, *(["localhost"] if host.local else [])}

@@ -10,12 +10,12 @@ from gpucheck.model.plan import HostPlan, Plan
 from gpucheck.model.sweep import Sweep
 from gpucheck.planner.user_choice import nccl_selects
 
-# After line coding.
+# By PCIe generation, after line coding.
 _PCIE_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 
 
 class Traffic(NamedTuple):
-    """How a run used the network. The collective's row in the table describes the last two."""
+    """How a run used the network. The last two fields come from the table of collectives."""
 
     transports: set[str]
     rdma_setting: str = ""  # NCCL_IB_HCA
@@ -24,7 +24,7 @@ class Traffic(NamedTuple):
 
 
 def slowest_link(plan: Plan, sweep: Sweep, hosts: list[Host], traffic: Traffic) -> Link | None:
-    """For rank 0's communicator. One of unknown speed could be the slowest, so it wins."""
+    """Find the slowest link of rank 0's communicator. An unknown speed counts as the slowest."""
     gpus_by_host: defaultdict[str, list[str | None]] = defaultdict(list)
     for rank, (planned, uuid) in enumerate(plan.placements()):
         if sweep.group_of(rank) == sweep.group_of(0):
@@ -115,7 +115,7 @@ def _nvlink_gb_s(gpu: Gpu) -> float:
 
 def _all_joined(peers: dict[str, list[str]]) -> bool:
     """Whether NVLink alone connects these GPUs. A far end that is no GPU is a switch."""
-    if all(any(peer not in peers for peer in own) for own in peers.values()):
+    if all(any(peer not in peers for peer in ends) for ends in peers.values()):
         return True
     reached, frontier = set(), [next(iter(peers))]
     while frontier:

@@ -24,7 +24,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 <
 
 
 def ranks_by_kernel(plans: list[Plan], hosts: Mapping[str, Host]) -> Counter[str]:
-    """By boot id: containers on one machine share its cores and memory."""
+    """Count the ranks by boot id, since containers on one machine share its cores and memory."""
     return Counter(hosts[host.name].known.boot_id for p in plans for host, _ in p.placements())
 
 
@@ -36,7 +36,7 @@ def launch_command(
     *,
     is_users_job: bool = False,
 ) -> list[str]:
-    """Runs on the plan's first host, so that daemons too use only the tested network."""
+    """Build the mpirun command. It runs on the plan's first host, to use the tested network."""
     crowding = crowding or ranks_by_kernel([plan], hosts)
     mpi = hosts[plan.hosts[0].name].known.software.mpi
     assert mpi is not None
@@ -60,9 +60,9 @@ def launch_command(
 
     contexts = []
     for host in plan.hosts:
-        own = hosts[host.name].known
+        facts = hosts[host.name].known
         # NCCL_COMM_ID would override the interface; CuPy cannot use a non-blocking communicator.
-        env = host.env | ({} if is_users_job else {"NCCL_COMM_BLOCKING": "1", "HOME": own.home})
+        env = host.env | ({} if is_users_job else {"NCCL_COMM_BLOCKING": "1", "HOME": facts.home})
         if is_users_job and not may_use_rdma(plan, hosts):
             named = {f"OMPI_MCA_{name}": value for name, value in _transports(has_twins).items()}
             env |= {name: value for name, value in named.items() if name not in options.env}
@@ -70,9 +70,9 @@ def launch_command(
             env |= {
                 name: options.env.get(name, value) for name, value in _KEEP_FREED_MEMORY.items()
             }
-        if own.software.mpi and own.software.mpi.library:
-            env["MPI4PY_LIBMPI"] = own.software.mpi.library
-        if crowding[own.boot_id] > own.cpu_count:
+        if facts.software.mpi and facts.software.mpi.library:
+            env["MPI4PY_LIBMPI"] = facts.software.mpi.library
+        if crowding[facts.boot_id] > facts.cpu_count:
             env["OMPI_MCA_mpi_yield_when_idle"] = "1"
         program = [
             options.python,
@@ -89,24 +89,24 @@ def may_use_rdma(plan: Plan, hosts: Mapping[str, Host]) -> bool:
 
 
 def _transports(has_twins: bool) -> dict[str, str]:
-    """Naming them saves a second of probing for others; "vader" is valid on 4 and 5."""
+    """Name MPI's transports, which saves a second of probing. Open MPI 4 and 5 know "vader"."""
     if has_twins:  # Open MPI 5 takes hosts with one hostname for one, and hangs in what needs that
         return {"pml": "ob1", "btl": "self,tcp", "coll": "^han"}
     return {"pml": "ob1", "btl": "self,vader,tcp"}
 
 
 def daemon_command(requested: str, head: HostPlan, host: HostPlan) -> list[str]:
-    """The shell text that mpirun would have sent through ssh, made right for `host`."""
+    """Adapt to `host` the shell text that mpirun would have sent through ssh."""
     # mpirun hands every daemon its own interface name, which another host may not have.
-    own = requested.replace(
+    adapted = requested.replace(
         f'_if_include "{head.interface}"', f"_if_include {shlex.quote(host.interface)}"
     )
     # With exec, the agent sees how the daemon itself ended.
-    return ["sh", "-c", re.sub(r"[^\s;]*(?:orted|prted) ", r"exec \g<0>", own, count=1)]
+    return ["sh", "-c", re.sub(r"[^\s;]*(?:orted|prted) ", r"exec \g<0>", adapted, count=1)]
 
 
 def nccl_tests_command(plan: Plan, hosts: list[Host], options: Options) -> str | None:
-    """One process a host, over plain ssh, to be run on the plan's first host."""
+    """Build a command for the plan's first host, which starts a process on each host over ssh."""
     if not plan.uniform_gpus:
         return None
     listed = {host.name: host for host in hosts}
@@ -137,23 +137,23 @@ def nccl_tests_command(plan: Plan, hosts: list[Host], options: Options) -> str |
 
 
 def shell_lines(command: list[str]) -> str:
-    """The command as shell text, a line for each host."""
+    """Write the command as shell text, with a line for each host."""
     breaks = [i for i, word in enumerate(command) if word == "-H"]
     parts = zip([0, *breaks], [*breaks, len(command)], strict=True)
     return " \\\n  ".join(shlex.join(command[start:end]) for start, end in parts)
 
 
 def daemon_network(plan: Plan, members: list[Host]) -> str | None:
-    """Open MPI 5 crashes on a list, and on a subnet that matches two NICs of one host."""
+    """Give one NIC name or subnet. Open MPI 5 crashes on a list, or a subnet with two NICs."""
     if len({host.interface for host in plan.hosts}) == 1:
         return plan.hosts[0].interface
     addresses = [
         [IPv4Interface(address) for nic in host.known.nics for address in nic.addresses]
         for host in members
     ]
-    subnet = next(own.network for own in addresses[0] if str(own.ip) == plan.hosts[0].address)
-    for host, own in zip(plan.hosts, addresses, strict=True):
-        if [str(address.ip) for address in own if address.ip in subnet] != [host.address]:
+    subnet = next(nic.network for nic in addresses[0] if str(nic.ip) == plan.hosts[0].address)
+    for host, held in zip(plan.hosts, addresses, strict=True):
+        if [str(address.ip) for address in held if address.ip in subnet] != [host.address]:
             return None
     return str(subnet)
 

@@ -26,7 +26,7 @@ class Parts:
         return [Member(host, uuid) for uuid in self._hosts[host].gpus if is_on_gpus]
 
     def plan(self, members: Iterable[Member]) -> Plan:
-        """The environment stays as it was: each rank finds its GPU by UUID."""
+        """Plan for these members. The environment is kept, as each rank finds its GPU by UUID."""
         chosen: dict[str, HostPlan] = {}
         for name, gpu in members:
             host = self._hosts[name]

@@ -9,7 +9,7 @@ Pair = tuple[str, str]  # source, target
 
 
 def first_pairs(names: list[str]) -> list[Pair]:
-    """Both directions, because firewalls have one. Large clusters get four tests a host."""
+    """Pair hosts both ways, as a firewall may block one. Large clusters get four tests a host."""
     count = len(names)
     # The long hop crosses racks, which neighbours in a hostfile rarely do.
     hops = range(1, count) if count <= ALL_PAIRS_MAX_HOSTS else (1, count // 2)
@@ -17,7 +17,7 @@ def first_pairs(names: list[str]) -> list[Pair]:
 
 
 def confirming_pairs(network: Network) -> list[Pair]:
-    """Each failure again, and each suspect beside two working hosts, before anyone is blamed."""
+    """Repeat each failure, and pair each suspect with two working hosts, before any is blamed."""
     working = working_hosts(network)
     cleared = set(working)
     suspects = [name for name in network.endpoints if name not in cleared] if working else []
@@ -34,7 +34,7 @@ def confirming_pairs(network: Network) -> list[Pair]:
 
 
 def working_hosts(network: Network) -> list[str]:
-    """A large connected set of hosts with no failed test among them; empty if no two connect."""
+    """Find a large connected set of hosts with no failed test. It is empty if no two connect."""
     passed = {(test.source, test.target) for test in network.tests if test.outcome == "ok"}
     failed = [(test.source, test.target) for test in network.tests if test.outcome != "ok"]
     neighbours = defaultdict(list)

@@ -10,7 +10,7 @@ def wants_rdma(facts: HostFacts) -> bool:
 
 
 def selected_ports(facts: HostFacts) -> list[RdmaPort]:
-    """Up or down. The SR-IOV functions of a host's own NICs are there for its guests."""
+    """Give the ports, up or down. SR-IOV functions are for a host's guests, unless chosen."""
     chosen = _setting(facts, "NCCL_IB_HCA")
     return [
         port

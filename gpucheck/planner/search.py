@@ -1,4 +1,4 @@
-"""Finding who is at fault, by testing in disjoint pairs. It serves for hosts and for GPUs.
+"""Finds the hosts or GPUs that are at fault, by testing them in disjoint pairs.
 
 A search is a generator: it yields a round of pairs, which can all run at once, and is sent their
 outcomes. One good pair clears both of its members. A suspect is blamed only after it has failed
@@ -49,57 +49,58 @@ def find_culprits(
     trusted: Sequence[U] = (),
     pairings: int | None = None,
 ) -> Search[U, Verdict[U]]:
-    """Screening stops once some pairs differ from others, unless `pairings` asks for a number.
+    """Screen all the units in pairs, and then test the suspects beside cleared partners.
 
+    Screening stops once some pairs differ from others, or after `pairings` rounds if that is given.
     With `trusted` partners, there is no screening. A `slow_ratio` of 0 lets any speed pass.
     """
-    ledger = _Ledger(units, trusted, slow_ratio)
+    results = _Results(units, trusted, slow_ratio)
     depth = len(units).bit_length()
     screening = islice(round_robin(units), pairings or max(_LEAST_PAIRINGS, depth))
     for pairs in [] if trusted else screening:
-        yield from ledger.test(pairs)
-        if not pairings and ledger.shows_a_difference():
+        yield from results.test(pairs)
+        if not pairings and results.shows_a_difference():
             break
     # The cleared can double each round. Suspects beyond this are too many to be the odd ones.
     for _ in range(2 * depth + _SLOW_RUNS_TO_BLAME):
-        if not (pairs := ledger.suspects_beside_cleared()):
+        if not (pairs := results.suspects_beside_cleared()):
             break
-        yield from ledger.test(pairs)
+        yield from results.test(pairs)
 
-    verdict = Verdict(ledger.cleared())
-    blamed = [unit for unit, is_settled in ledger.suspects().items() if is_settled]
-    verdict.failing = [unit for unit in blamed if unit not in ledger.best]
+    verdict = Verdict(results.cleared())
+    blamed = [unit for unit, is_settled in results.suspects().items() if is_settled]
+    verdict.failing = [unit for unit in blamed if unit not in results.best]
     # What half of the units reach, so that a few very fast ones make nobody slow.
-    usual = ledger.speed_at(1 / 2)
-    if slow := [unit for unit in blamed if ledger.best.get(unit, usual) < slow_ratio * usual]:
-        (control,) = yield [ledger.fastest_pair()]  # in case it is the good figures that were luck
+    usual = results.speed_at(1 / 2)
+    if slow := [unit for unit in blamed if results.best.get(unit, usual) < slow_ratio * usual]:
+        (control,) = yield [results.fastest_pair()]  # in case it is the good figures that were luck
         usual = min(usual, control.speed)
-        bests = {unit: ledger.best[unit] for unit in slow}
+        bests = {unit: results.best[unit] for unit in slow}
         verdict.slow = {u: Slowness(s, usual) for u, s in bests.items() if s < slow_ratio * usual}
-    yield from _judge_links(ledger, verdict, slow_ratio**2 * usual, usual)
+    yield from _judge_links(results, verdict, slow_ratio**2 * usual, usual)
     return verdict
 
 
 def _judge_links(
-    ledger: "_Ledger[U]", verdict: Verdict[U], least_speed: float, usual: float
+    results: "_Results[U]", verdict: Verdict[U], least_speed: float, usual: float
 ) -> Search[U, None]:
-    """Pairs of cleared units. They are allowed more slowness, as uplinks are often shared."""
-    doubted = ledger.bad_pairs_of_cleared(least_speed)
+    """Retest bad pairs of cleared units. They may be slower, as uplinks are often shared."""
+    doubted = results.bad_pairs_of_cleared(least_speed)
     for _ in range(_SLOW_RUNS_TO_BLAME - 1):
         if not doubted:
             break
         outcomes = dict(zip(doubted, (yield doubted), strict=True))
-        verdict.broken_pairs += [pair for pair, one in outcomes.items() if not one.passed]
+        verdict.broken_pairs += [pair for pair, outcome in outcomes.items() if not outcome.passed]
         verdict.slow_pairs = {
-            pair: Slowness(one.speed, usual)
-            for pair, one in outcomes.items()
-            if one.passed and one.speed < least_speed
+            pair: Slowness(outcome.speed, usual)
+            for pair, outcome in outcomes.items()
+            if outcome.passed and outcome.speed < least_speed
         }
         doubted = list(verdict.slow_pairs)
 
 
 def round_robin(units: Sequence[U]) -> Iterator[list[tuple[U, U]]]:
-    """Rounds of disjoint pairs, in which every two meet once. Neighbours meet first."""
+    """Give rounds of disjoint pairs, in which every two units meet once. Neighbours meet first."""
     count = len(units)
     places = range(count + count % 2)  # whoever draws the spare one sits the round out
     seats, ring = [*places[::2], *places[::-2]], len(places) - 1
@@ -114,7 +115,7 @@ def round_robin(units: Sequence[U]) -> Iterator[list[tuple[U, U]]]:
 def run_searches(
     searches: Sequence[Search[U, R]], test: Callable[[list[tuple[U, U]]], list[Outcome]]
 ) -> list[R]:
-    """Searches with no unit in common share their rounds."""
+    """Run searches that have no unit in common side by side, so that they share their rounds."""
     verdicts: dict[int, R] = {}
     rounds: dict[int, list[tuple[U, U]]] = {}
 
@@ -135,7 +136,7 @@ def run_searches(
     return [verdicts[position] for position in range(len(searches))]
 
 
-class _Ledger(Generic[U]):
+class _Results(Generic[U]):
     def __init__(self, units: Sequence[U], trusted: Sequence[U], slow_ratio: float) -> None:
         self.best: dict[U, float] = {}  # of each unit that has been in a passing pair
         self._units, self._trusted, self._slow_ratio = units, trusted, slow_ratio
@@ -165,7 +166,7 @@ class _Ledger(Generic[U]):
         return bool(cleared) and not cleared.issuperset(self._partners)
 
     def suspects(self) -> dict[U, bool]:
-        """Each unit that is not cleared, and whether it has been tested enough to be blamed."""
+        """Give each unit that is not cleared, and whether it was tested enough to be blamed."""
         cleared = set(self.cleared())
         return {
             unit: sum(partner in cleared for partner in self._partners.get(unit, []))

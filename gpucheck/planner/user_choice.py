@@ -19,7 +19,7 @@ def chosen_nics(choice: InterfaceChoice, host: Host) -> list[Nic]:
 
 
 def nccl_selects(setting: str, name: str, *, exact: bool = False) -> bool:
-    """NCCL's grammar for NICs and RDMA ports: an optional ^, an optional =, then names[:port]."""
+    """Match a NIC or a port as NCCL does: an optional ^, an optional =, then names[:port]."""
     listed = setting.removeprefix("^")
     exact = exact or listed.startswith("=")
     device, _, port = name.partition(":")
@@ -33,7 +33,7 @@ def nccl_selects(setting: str, name: str, *, exact: bool = False) -> bool:
 
 
 def chosen_networks(nics_by_host: dict[str, list[Nic]]) -> list[Network]:
-    """Networks that together cover every chosen NIC, since NCCL may listen on any of them."""
+    """Give networks that together cover every chosen NIC, since NCCL may listen on any of them."""
     ordered = {name: sorted(nics, key=primary) for name, nics in nics_by_host.items()}
     return [
         as_network({name: nics[min(position, len(nics) - 1)] for name, nics in ordered.items()})

@@ -3,138 +3,43 @@
 import pytest
 from msgspec.structs import replace
 
-from gpucheck.checks.host.drift import check_links
-from gpucheck.checks.host.growth import check_growth
 from gpucheck.checks.job.exercise import (
-    check_loads,
-    check_peer_copies,
-    check_speeds,
     check_unmeasured,
 )
 from gpucheck.checks.job.launch import check_trial
 from gpucheck.checks.registry import check_hosts
 from gpucheck.model.facts import (
-    Counters,
     Driver,
     Fabric,
-    KernelLine,
-    Nccl,
-    Nic,
     PciGpu,
-    PeerAccess,
-    RdmaPort,
     ReadError,
     RemappedRows,
-    System,
 )
-from gpucheck.model.network import Endpoint
 from gpucheck.model.policy import Expectations, Policy, Thresholds
-from gpucheck.model.trial import Figures, Load, PeerCopies, Trial
+from gpucheck.model.trial import Load, PeerCopies, Trial
 from gpucheck.model.units import GIB, MIB
-from tests.builders import gpu, host, options, plan_for
-
-SYSTEM = System(
-    is_virtual=False,
-    shm_free_bytes=64 * GIB,
-    memlock_bytes=None,
-    open_files=(1024, 524288),
-    debug_variables=[],
-    nccl_settings={},
-    has_net_plugin=False,
-    has_verbs=True,
-    gpudirect="nvidia_peermem",
+from tests.builders import options, plan_for
+from tests.checks.clusters import (
+    P2P,
+    card,
+    counting,
+    exercised,
+    fabric,
+    findings_for,
+    later,
+    linked,
+    logged,
+    node,
+    odd_one,
+    port,
+    statuses_of,
+    with_old_nccl,
+    xid,
 )
-CARD = {
-    "name": "NVIDIA A100-PCIE-40GB",
-    "pcie_generation": 4,
-    "pcie_lanes": 16,
-    "pcie_lanes_now": 16,
-}
-FIGURES = Figures(
-    tested_bytes=GIB, memory_gb_s=1300, host_to_device_gb_s=24, matmul_tflop_s=19, load=Load()
-)
-P2P = PeerAccess(supported=True)
-
-
-def node(name="a", cards=({}, {}), system=None, bus=None, **facts):
-    gpus = [gpu(index, name, **CARD | changes) for index, changes in enumerate(cards)]
-    facts.setdefault("pci_gpus", [PciGpu(one.pci, "nvidia", **bus or {}) for one in gpus])
-    facts.setdefault("kernel_log", [])
-    return host(name, gpus, system=replace(SYSTEM, **system or {}), **facts)
-
-
-def card(**changes):
-    return [node(cards=[changes, {}])]
-
-
-def odd_one(**settings):
-    return [node("a", **settings), node("b"), node("c")]
-
-
-def port(number=0, active=True, rate=200.0, **changes):
-    state = "ACTIVE, LinkUp" if active else "DOWN, Polling"
-    return replace(RdmaPort(f"mlx5_{number}:1", active, rate, state, "InfiniBand"), **changes)
-
-
-def fabric(*own, others=None, **settings):
-    others = [port()] if others is None else others
-    return [
-        node("a", rdma_ports=list(own), **settings),
-        *(node(n, rdma_ports=others) for n in "bc"),
-    ]
-
-
-def logged(*texts, age_s=60):
-    return [node(kernel_log=[KernelLine(age_s, text) for text in texts])]
-
-
-def xid(number, rest="name=python, text", bus="PCI:0000:02:00"):
-    return f"NVRM: Xid ({bus}): {number}, pid=1, {rest}"
-
-
-def later(hosts, elapsed_s=10, ports=None, log=(), **changes):
-    facts = hosts[0].facts
-    hosts[0].reread = Counters(
-        clock_s=elapsed_s,
-        gpus=[replace(facts.gpus[0], **changes)],
-        rdma_ports=facts.rdma_ports if ports is None else ports,
-        kernel_log=[*facts.kernel_log, *(KernelLine(1, text) for text in log)],
-    )
-    return hosts
-
-
-def counting(counter, old, new, elapsed_s=10):
-    return later(fabric(port(counters={counter: old})), elapsed_s, [port(counters={counter: new})])
-
-
-def exercised(*changes, hosts=None):
-    hosts = hosts or [node(cards=[{}] * len(changes))]
-    for one, own in zip(hosts[0].facts.gpus, changes, strict=True):
-        figures = replace(FIGURES, **own)
-        hosts[0].trials.append(Trial(uuid=one.uuid, passed=True, stage="", figures=figures))
-    return hosts
-
-
-def linked(*nics):
-    hosts = [node(name) for name in "abc"]
-    for one, (mtu, speed) in zip(hosts, nics, strict=True):
-        one.facts.nics = [Nic("eth0", [], True, mtu, speed)]
-    return hosts
-
-
-def with_old_nccl(hosts):
-    hosts[0].facts.software.nccl = Nccl("libnccl.so.2", (2, 21, 5))
-    return hosts
 
 
 def problems(hosts, **settings):
-    asked = options(**settings)
-    findings = check_hosts(hosts, asked)
-    findings += check_links(hosts, {one.name: [Endpoint("eth0", "")] for one in hosts})
-    findings += [*check_loads(hosts, asked.policy.thresholds), *check_speeds(hosts, asked.policy)]
-    for one in hosts:
-        findings += [*check_growth(one, asked), *check_peer_copies(one)]
-    return {(f.id, f.status, *f.hosts) for f in findings if f.is_problem}
+    return {(f.id, f.status, *f.hosts) for f in findings_for(hosts, **settings) if f.is_problem}
 
 
 UNSUPPORTED = {
@@ -365,7 +270,7 @@ def test_a_fixed_gid_index_must_suit_every_host():
 def test_only_the_host_with_a_bad_port_gets_an_exact_hca():
     hosts = fabric(port(1, False), port(10), others=[port(1), port(10)])
     plan = plan_for(hosts, check_hosts(hosts, options()))
-    assert [one.env.get("NCCL_IB_HCA") for one in plan.hosts] == ["=mlx5_10:1", None, None]
+    assert [machine.env.get("NCCL_IB_HCA") for machine in plan.hosts] == ["=mlx5_10:1", None, None]
 
 
 @pytest.mark.parametrize(
@@ -393,3 +298,12 @@ def test_an_expected_speed_that_was_not_measured_is_unknown():
     hosts = exercised({}, hosts=[node(cards=[{"process_ids": [7]}])])
     found = check_unmeasured(plan_for(hosts), hosts, Policy(expect=Expectations(memory_gb_s=1)))
     assert [finding.status for finding in found] == ["unknown"]
+
+
+@pytest.mark.parametrize(("hosts", "cause", "status"), FAULTS, ids=[fault[1] for fault in FAULTS])
+def test_each_fault_shows_in_the_status_of_one_check(hosts, cause, status):
+    statuses = statuses_of(hosts)
+    assert [seen for seen in statuses.pop("a").values() if seen in ("warn", "fail")] == (
+        [] if status == "unknown" else [status]
+    )
+    assert not any({"warn", "fail"} & {*others.values()} for others in statuses.values())

@@ -51,9 +51,9 @@ def test_a_host_without_gpus_does_not_quietly_shrink_a_gpu_job():
     ],
 )
 def test_cuda_visible_devices(setting, indices, expected):
-    one = host(gpus=3, cuda_env={"CUDA_VISIBLE_DEVICES": setting})
-    plan = plan_for([one], check_hosts([one], options()))
-    assert verdicts(one) == [expected]
+    node = host(gpus=3, cuda_env={"CUDA_VISIBLE_DEVICES": setting})
+    plan = plan_for([node], check_hosts([node], options()))
+    assert verdicts(node) == [expected]
     assert (plan and [int(uuid[-1]) for uuid in plan.hosts[0].gpus]) == indices
 
 
@@ -62,10 +62,10 @@ def test_cuda_visible_devices(setting, indices, expected):
     [((6, 1), (13, 0), "cuda12"), ((9, 0), (12, 8), "cuda12"), ((7, 5), (13, 0), "cuda13")],
 )
 def test_the_extra_suits_both_card_and_driver(capability, driver_cuda, extra):
-    one = host(
+    node = host(
         gpus=[gpu(0, compute_capability=capability)], driver=Driver(True, 1, "1", driver_cuda)
     )
-    assert cuda_extra(one.facts) == extra
+    assert cuda_extra(node.facts) == extra
 
 
 @pytest.mark.parametrize(

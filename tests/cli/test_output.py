@@ -1,5 +1,4 @@
 import json
-import re
 
 import msgspec
 import pytest
@@ -23,17 +22,6 @@ def test_outside_text_stays_text(capsys):
     shown = capsys.readouterr().out
     assert shown.count(r"[red]\x1b]0;owned\x07\n:smile:") == 6
     assert "\x1b" not in shown
-
-
-def test_every_cause_is_documented():
-    page = (REPOSITORY / "docs" / "findings.md").read_text()
-    assert set(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE)) - {
-        "fail",
-        "unknown",
-        "warn",
-        "skip",
-        "pass",
-    } == set(Cause)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def findings_in(*chunks):
 
 
 def problems_in(*chunks):
-    return [(own.id, own.hosts) for own in findings_in(*chunks) if own.is_problem]
+    return [(finding.id, finding.hosts) for finding in findings_in(*chunks) if finding.is_problem]
 
 
 @pytest.mark.parametrize(("path", "cause", "host"), CASES)
@@ -72,7 +72,9 @@ def test_the_public_incidents():
     assert (root.id, root.hosts) == ("wrong-interface", ["sniper", "slark"])
     assert "==custom-L " in root.fix
     assert "or eno1, wg0," in root.fix
-    assert [own.id for own in others if "libnccl-net.so" in own.evidence[0]] == ["harmless"]
+    assert [signature.id for signature in others if "libnccl-net.so" in signature.evidence[0]] == [
+        "harmless"
+    ]
 
 
 CLOSED = "a:1:1 [0] socket.cc:5 NCCL WARN socketProgress: Connection closed by remote peer {}<1>\n"
@@ -276,8 +278,8 @@ def test_an_error_is_found_in_a_long_line_and_after_many_repeats():
 
 FORMS = [
     line
-    for own in catalogue.signatures().values()
-    for line in (*own.texts, *(example for _, example in own.patterns))
+    for signature in catalogue.signatures().values()
+    for line in (*signature.texts, *(example for _, example in signature.patterns))
 ]
 PREFIXES = ["", "0: ", "[rank1]: ", "a:1:1 [0] ", "b2:1:1 [0] ", "192.0.2.4: "]
 
@@ -286,7 +288,7 @@ PREFIXES = ["", "0: ", "[rank1]: ", "a:1:1 [0] ", "b2:1:1 [0] ", "192.0.2.4: "]
 @given(st.lists(st.tuples(st.sampled_from(PREFIXES), st.sampled_from(FORMS)), max_size=25))
 def test_any_mix_of_lines_has_at_most_one_root_and_a_failure_never_passes(lines):
     text = "".join(f"{prefix}{line}\n" for prefix, line in lines).encode()
-    statuses = [own.status for own in findings_in(text, OUT_OF_MEMORY)]
+    statuses = [signature.status for signature in findings_in(text, OUT_OF_MEMORY)]
     assert (statuses[0], statuses.count("fail")) == ("fail", 1)
 
 
@@ -297,7 +299,7 @@ def test_folders_archives_and_what_is_no_log(tmp_path):
         explain([str(tmp_path)])
     (tmp_path / "a.log").write_text("10:00:09 ValueError: Too many open files\n")
     (tmp_path / "b.log.gz").write_bytes(gzip.compress(b"10:00:02 " + OUT_OF_MEMORY))
-    assert [own.id for own in explain([str(tmp_path)]).findings[:2]] == [
+    assert [signature.id for signature in explain([str(tmp_path)]).findings[:2]] == [
         "gpu-out-of-memory",
         "open-files-limit",
     ]

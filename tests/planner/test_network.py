@@ -137,8 +137,8 @@ def test_the_choice(listed_trials, other_trials, broken, winner):
     ],
 )
 def test_the_users_choice_follows_nccls_grammar(source, value, selected):
-    one = host(nics={"lo": "127.0.0.1/8", "eth10": "198.51.100.1/24", "eth1": "192.0.2.1/24"})
-    assert [nic.name for nic in chosen_nics(InterfaceChoice(source, value), one)] == selected
+    node = host(nics={"lo": "127.0.0.1/8", "eth10": "198.51.100.1/24", "eth1": "192.0.2.1/24"})
+    assert [nic.name for nic in chosen_nics(InterfaceChoice(source, value), node)] == selected
 
 
 def test_an_overlay_that_the_hostfile_uses_is_a_candidate():

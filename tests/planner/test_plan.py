@@ -41,15 +41,15 @@ def test_only_healthy_gpus_get_ranks_and_every_other_has_a_reason(cluster, g):
         assert plan is None
         return
     fewest = min(map(len, healthy.values()))
-    assert [one.name for one in plan.hosts] == list(healthy)
+    assert [planned.name for planned in plan.hosts] == list(healthy)
     assert plan.uniform_gpus == fewest
     assert len(plan.excluded) == sum(state != "ok" for states in cluster for state in states)
-    for one in plan.hosts:
-        indices = healthy[one.name][: fewest if g == "min" else None]
-        assert one.gpus == [f"GPU-{one.name}-{index}" for index in indices]
-        beside_lost = "lost" in cluster[int(one.name[1:])]
-        visible = list(map(str, indices)) if beside_lost else one.gpus
-        assert one.env["CUDA_VISIBLE_DEVICES"].split(",") == visible
+    for planned in plan.hosts:
+        indices = healthy[planned.name][: fewest if g == "min" else None]
+        assert planned.gpus == [f"GPU-{planned.name}-{index}" for index in indices]
+        beside_lost = "lost" in cluster[int(planned.name[1:])]
+        visible = list(map(str, indices)) if beside_lost else planned.gpus
+        assert planned.env["CUDA_VISIBLE_DEVICES"].split(",") == visible
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_exactly_the_slow_are_blamed_through_noise(cluster, seed):
 @pytest.mark.parametrize("count", range(3, 9))
 def test_up_to_half_can_be_slow_wherever_they_stand(count):
     for bad in (
-        set(one) for size in range(count // 2 + 1) for one in combinations(range(count), size)
+        set(chosen) for size in range(count // 2 + 1) for chosen in combinations(range(count), size)
     ):
         verdict, _ = search(
             count, lambda pair, bad=bad: Outcome(True, 1 if pair & bad else 10), slow_ratio=0.5

@@ -1,16 +1,18 @@
-"""Hosts that differ from the rest in what should be the same."""
+"""Finds the hosts that differ from the rest in what should be the same."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from gpucheck.checks.check import Run, check
 from gpucheck.checks.fixes import on_host
 from gpucheck.checks.peers import usual
-from gpucheck.model.causes import Cause
+from gpucheck.model.causes import DIFFERENCES, Cause
 from gpucheck.model.facts import Host
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, Status
 from gpucheck.model.network import Endpoint
+from gpucheck.model.options import Options
 from gpucheck.model.units import counted
-from gpucheck.planner.devices import visibility
+from gpucheck.planner.devices import has_gpus, visibility
 
 # These name a host's own devices and files, or only change what is logged.
 _PER_HOST_SETTINGS = (
@@ -18,34 +20,60 @@ _PER_HOST_SETTINGS = (
     *("NCCL_HOSTID", "NCCL_CONF_FILE", "NCCL_TOPO_", "NCCL_DEBUG"),
     *("NCCL_HOME", "NCCL_ROOT", "NCCL_VERSION", "NCCL_COMM_ID"),
 )
+_VERSION = Cause.new(
+    "version-drift", DIFFERENCES, "hosts have different versions",
+    """The host has another version of the driver or of CuPy than most. In a tie, every host is
+    named.""",
+    "Install one version on every host",
+)  # fmt: skip
+_MODEL = Cause.new(
+    "gpu-model-drift", DIFFERENCES, "hosts have different GPU models",
+    """The host has another model of GPU than most, and a job runs at the pace of its slowest
+    GPU.""",
+    "Use one model on every host",
+)  # fmt: skip
+_SETTINGS = Cause.new(
+    "nccl-settings-drift", DIFFERENCES, "hosts have different NCCL settings",
+    """An `NCCL_*` variable or a line of `nccl.conf` differs between hosts, or only some have
+    `libnccl-net.so`. Settings that name a host's own devices or files are not compared.""",
+    "Give it one value on every host, in shell start-up files and nccl.conf",
+)  # fmt: skip
 
 
-def check_drift(hosts: list[Host]) -> Iterator[Finding]:
+def _coverage(host: Host, run: Run) -> Status:
+    if len(run.read) < 2:
+        return "skip"
+    facts = host.known
+    return "pass" if facts.system and (facts.driver.version or not has_gpus(facts)) else "unknown"
+
+
+@check("drift", _coverage, _VERSION, _MODEL, _SETTINGS)
+def check_drift(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """The host has the same driver, CuPy, GPU model and NCCL settings as the others."""
     with_gpus = [host for host in hosts if host.known.gpus]
     drivers = {host.name: host.known.driver.version for host in with_gpus}
-    yield from _differences(Cause.VERSION_DRIFT, "the driver", drivers, "Install one version")
+    yield from _differences(_VERSION, "the driver", drivers, "Install one version")
     cupys = {host.name: host.known.software.cupy_version for host in with_gpus}
-    yield from _differences(Cause.VERSION_DRIFT, "CuPy", cupys, "Install one version")
+    yield from _differences(_VERSION, "CuPy", cupys, "Install one version")
     models = {
         host.name: " + ".join(sorted({g.name for g in visibility(host.known).gpus if g.name}))
         for host in with_gpus
     }
     advice = "A job runs at the slowest GPU's pace; use one model"
-    yield from _differences(Cause.GPU_MODEL_DRIFT, "the GPU model", models, advice)
+    yield from _differences(_MODEL, "the GPU model", models, advice)
 
     systems = {host.name: host.known.system for host in hosts if host.known.system}
     plugins = {name: "present" if s.has_net_plugin else "absent" for name, s in systems.items()}
-    cause = Cause.NCCL_SETTINGS_DRIFT
-    yield from _differences(cause, "libnccl-net.so", plugins, "Have it, or do without it,")
+    yield from _differences(_SETTINGS, "libnccl-net.so", plugins, "Have it, or do without it,")
     for setting in sorted({key for system in systems.values() for key in system.nccl_settings}):
         if not setting.startswith(_PER_HOST_SETTINGS):
             values = {name: s.nccl_settings.get(setting) or "unset" for name, s in systems.items()}
             advice = "Give it one value, in shell start-up files and nccl.conf,"
-            yield from _differences(cause, setting, values, advice)
+            yield from _differences(_SETTINGS, setting, values, advice)
 
 
 def check_links(hosts: list[Host], endpoints: dict[str, list[Endpoint]]) -> Iterator[Finding]:
-    """The planned NICs. A virtual one gives no speed."""
+    """Compare the MTUs and the speeds of the planned NICs. A virtual NIC gives no speed."""
     planned = [
         (host, nic)
         for host in hosts
@@ -57,15 +85,16 @@ def check_links(hosts: list[Host], endpoints: dict[str, list[Endpoint]]) -> Iter
     speeds = [nic.speed_mbit_s for _, nic in planned if nic.speed_mbit_s]
     usual_mbit_s = usual(speeds) if speeds else 0
     for host, nic in planned:
+        names = [host.name]
         if nic.mtu != usual_mtu:
             summary = f"{nic.name} has MTU {nic.mtu}; other hosts have {usual_mtu}"
             fix = on_host(host, f"sudo ip link set {nic.name} mtu {usual_mtu}")
-            yield Finding(Cause.MTU_MISMATCH, "warn", [host.name], summary, fix=fix)
+            yield Finding(Cause.MTU_MISMATCH, "warn", names, summary, fix=fix, subject=nic.name)
         if nic.speed_mbit_s and nic.speed_mbit_s < usual_mbit_s:
-            own, others = nic.speed_mbit_s / 1000, usual_mbit_s / 1000
-            summary = f"{nic.name} is linked at {own:g} Gb/s; other hosts, at {others:g}"
+            gbit_s, others = nic.speed_mbit_s / 1000, usual_mbit_s / 1000
+            summary = f"{nic.name} is linked at {gbit_s:g} Gb/s; other hosts, at {others:g}"
             fix = f"Check its cable and switch port: {on_host(host, f'ethtool {nic.name}')}"
-            yield Finding(Cause.LINK_SPEED_DRIFT, "warn", [host.name], summary, fix=fix)
+            yield Finding(Cause.LINK_SPEED_DRIFT, "warn", names, summary, fix=fix, subject=nic.name)
 
 
 def _differences(
@@ -79,12 +108,13 @@ def _differences(
         return
     (common, most), (_, next_most) = Counter(filter(None, values.values())).most_common(2)
     fix = f"{advice} on every host"
-    if most == next_most:  # no side is the odd one
-        names = [name for own in names_by_value.values() for name in own]
-        sides = [f"{value} on {own[0]}" for value, own in list(names_by_value.items())[:4]]
-        yield Finding(cause, "warn", names, f"{what} differs: {', '.join(sides)}", fix=fix)
+    if most == next_most:  # a tie, so every host is named
+        names = [name for side in names_by_value.values() for name in side]
+        sides = [f"{value} on {side[0]}" for value, side in list(names_by_value.items())[:4]]
+        summary = f"{what} differs: {', '.join(sides)}"
+        yield Finding(cause, "warn", names, summary, fix=fix, subject=what)
         return
     for value, names in names_by_value.items():
         if value != common:
             summary = f"{what} is {value}, but {common} on {counted(most, 'other host')}"
-            yield Finding(cause, "warn", names, summary, fix=fix)
+            yield Finding(cause, "warn", names, summary, fix=fix, subject=what)

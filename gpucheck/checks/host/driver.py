@@ -1,18 +1,31 @@
-"""The driver on a host, and whether the host has the GPUs it should."""
+"""Checks the driver on a host, and whether the host has the GPUs that it should."""
 
 from collections.abc import Iterator
 
+from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
 from gpucheck.model.units import counted
-from gpucheck.planner.devices import driver_is_absent, has_gpus, unclaimed_pci_gpus, visibility
+from gpucheck.planner.devices import (
+    choose_backend,
+    driver_is_absent,
+    has_gpus,
+    unclaimed_pci_gpus,
+    visibility,
+)
 
 
-def check_driver(host: Host) -> Iterator[Finding]:
+def _has_gpus(host: Host, run: Run) -> Status:
+    return passed_if(has_gpus(host.known))
+
+
+@check("driver", _has_gpus)
+def check_driver(host: Host, options: Options) -> Iterator[Finding]:
+    """The driver starts and shows every GPU on the bus, and `CUDA_VISIBLE_DEVICES` is valid."""
     facts = host.known
     if not has_gpus(facts):
         return
@@ -26,13 +39,14 @@ def check_driver(host: Host) -> Iterator[Finding]:
     yield from _visible_devices(host)
 
 
-def check_gpu_presence(
-    hosts: list[Host], options: Options, *, needs_gpus: bool
-) -> Iterator[Finding]:
+@check("gpu-presence", _has_gpus)
+def check_gpu_presence(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """The host has an NVIDIA GPU, if the job needs one."""
     without = [host for host in hosts if not has_gpus(host.known)]
     names = [host.name for host in without]
     evidence = list(dict.fromkeys(map(_why_no_gpu, without)))
-    if needs_gpus:
+    trains_on_gpus = options.computes_on_gpus and len(without) < len(hosts)
+    if trains_on_gpus or choose_backend(hosts, options) == "nccl":
         if without:
             fix = "Check `nvidia-smi -L` there, take it off the list, or give --backend mpi"
             summary = "no NVIDIA GPU, so it cannot join an NCCL job"
@@ -49,7 +63,7 @@ def check_gpu_presence(
         yield Finding(Cause.NO_GPU, "skip", alike, summary)
     if untested := [host.name for host in hosts if has_gpus(host.known)]:
         summary = "--backend mpi: collectives run on host memory, so no GPU is tested"
-        yield Finding(Cause.GPUS_UNTESTED, "skip", untested, summary)
+        yield Finding(Cause.GPUS_UNTESTED, "skip", untested, summary, subject="--backend")
 
 
 def _why_no_gpu(host: Host) -> str:
@@ -100,7 +114,7 @@ def _missing_gpus(host: Host) -> Iterator[Finding]:
         )
     if (given_away := len(facts.pci_gpus or []) - len(facts.gpus) - len(unclaimed)) > 0:
         summary = f"{counted(given_away, 'GPU')} on the PCI bus not given to this container or job"
-        yield Finding(Cause.GPU_HIDDEN, "skip", [host.name], summary)
+        yield Finding(Cause.GPU_HIDDEN, "skip", [host.name], summary, subject="PCI bus")
 
 
 def _visible_devices(host: Host) -> Iterator[Finding]:
@@ -127,11 +141,6 @@ def _visible_devices(host: Host) -> Iterator[Finding]:
     by_index = any(entry.strip().isdigit() for entry in setting.split(","))
     mixed_models = len({gpu.name for gpu in facts.gpus if gpu.name}) > 1
     if by_index and mixed_models and facts.cuda_env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        yield Finding(
-            Cause.DEVICE_ORDINAL_MISMATCH,
-            "warn",
-            [host.name],
-            "gpucheck reads CUDA_VISIBLE_DEVICES in PCI order; with mixed models CUDA may not",
-            evidence,
-            "export CUDA_DEVICE_ORDER=PCI_BUS_ID",
-        )
+        summary = "gpucheck reads CUDA_VISIBLE_DEVICES in PCI order; with mixed models CUDA may not"
+        cause, fix = Cause.DEVICE_ORDINAL_MISMATCH, "export CUDA_DEVICE_ORDER=PCI_BUS_ID"
+        yield Finding(cause, "warn", [host.name], summary, evidence, fix, subject="order")

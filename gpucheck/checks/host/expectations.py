@@ -2,23 +2,38 @@
 
 from collections.abc import Iterator
 
+from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
-from gpucheck.checks.host.gpu_issue import GpuIssue
-from gpucheck.model.causes import Cause
+from gpucheck.checks.host.gpu_issue import GpuIssue, gpus_gave
+from gpucheck.model.causes import GPUS, Cause
 from gpucheck.model.facts import Host
-from gpucheck.model.findings import Finding
-from gpucheck.model.policy import Expectations
+from gpucheck.model.findings import Finding, Status
+from gpucheck.model.options import Options
 from gpucheck.model.units import counted
 from gpucheck.planner.devices import visibility
 
+_UNEXPECTED = Cause.new(
+    "unexpected-gpus", GPUS, "the host has other GPUs than the policy expects",
+    """A GPU of another model than the policy's `gpu_model` is a failure. More GPUs than its
+    `gpus_per_host` is a warning.""",
+    "Use another host, or change the policy", may_be_overruled=True,
+)  # fmt: skip
 
-def check_expectations(host: Host, expect: Expectations) -> Iterator[Finding]:
-    gpus = visibility(host.known).gpus
+
+def _coverage(host: Host, run: Run) -> Status:
+    expect = run.options.policy.expect
+    return gpus_gave("name")(host, run) if expect.gpu_model else passed_if(expect.gpus_per_host)
+
+
+@check("expected-gpus", _coverage, _UNEXPECTED)
+def check_expectations(host: Host, options: Options) -> Iterator[Finding]:
+    """The host has the number and the model of GPUs that the policy expects."""
+    gpus, expect = visibility(host.known).gpus, options.policy.expect
     if expect.gpus_per_host and len(gpus) != expect.gpus_per_host:
         is_short = len(gpus) < expect.gpus_per_host
         look = on_host(host, "nvidia-smi -L; sudo dmesg | grep NVRM")
         yield Finding(
-            Cause.GPU_MISSING if is_short else Cause.UNEXPECTED_GPUS,
+            Cause.GPU_MISSING if is_short else _UNEXPECTED,
             "fail" if is_short else "warn",
             [host.name],
             f"it shows {counted(len(gpus), 'GPU')}; the policy expects {expect.gpus_per_host}",
@@ -28,4 +43,4 @@ def check_expectations(host: Host, expect: Expectations) -> Iterator[Finding]:
         if gpu.name and str(expect.gpu_model).strip().casefold() not in gpu.name.casefold():
             predicate = f"is a {gpu.name}; the policy expects {expect.gpu_model}"
             advice = "Use another host, or change gpu_model"
-            yield GpuIssue(Cause.UNEXPECTED_GPUS, "fail", predicate, "", advice).against(host, gpu)
+            yield GpuIssue(_UNEXPECTED, "fail", predicate, "", advice).against(host, gpu)

@@ -1,19 +1,22 @@
-"""Wear, heat and the driver's own verdict, on a GPU that opens. Every issue counts."""
+"""Checks each GPU that opens for wear, heat and faults that the driver reports."""
 
 from collections.abc import Callable, Iterator
+from functools import wraps
 
-from gpucheck.checks.host.gpu_issue import GpuIssue, reset_command
+from gpucheck.checks.check import check
+from gpucheck.checks.host.gpu_issue import COOLING, GpuIssue, gpus_gave, reset_command
+from gpucheck.checks.peers import cards
 from gpucheck.model import nvml
-from gpucheck.model.causes import Cause
+from gpucheck.model.causes import GPUS, Cause
 from gpucheck.model.facts import Gpu, Host
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, Status
+from gpucheck.model.options import Options
 from gpucheck.model.policy import Thresholds
 from gpucheck.model.units import counted
 
 _MOST_UNCORRECTED_REMAPS = 512
 _MOST_RETIRED_PAGES = 63
 _REPLACE = "Have the card replaced"
-COOLING = "Check its fans, airflow and power cables"
 _RECOVERY_ACTIONS = {
     1: "a reset",
     2: "a reboot",
@@ -28,72 +31,102 @@ _THROTTLES = {
     nvml.CLOCKS_POWER_BRAKE: "the power brake",
     nvml.CLOCKS_SOFT_THERMAL: "its temperature",
 }
+_WORN = Cause.new(
+    "gpu-memory-worn", GPUS, "a GPU's memory is worn",
+    """A GPU takes bad memory out of use by remapping rows or retiring pages. A failed remap, 512
+    rows remapped for uncorrected errors, 63 retired pages or a pending retirement is a failure. A
+    pending remap or repair, or more than the policy's `retired_pages`, is a warning.""",
+    "Reset the GPU if something is pending, and otherwise have the card replaced",
+    may_be_overruled=True,
+)  # fmt: skip
+_INFOROM = Cause.new(
+    "gpu-inforom", GPUS, "a GPU's InfoROM is corrupt",
+    """The InfoROM is where a card keeps its settings and its error counts. Its checksum is
+    wrong.""",
+    "Ask the vendor to flash it again",
+)  # fmt: skip
 
 GpuIssues = Iterator[GpuIssue]
 
 
-def check_health(host: Host, gpu: Gpu, thresholds: Thresholds) -> Iterator[Finding]:
-    return (found.against(host, gpu) for rule in _RULES for found in rule(gpu, thresholds))
+def _each_gpu(
+    rule: Callable[[Gpu, Thresholds], GpuIssues],
+) -> Callable[[Host, Options], Iterator[Finding]]:
+    @wraps(rule)
+    def judge(host: Host, options: Options) -> Iterator[Finding]:
+        for _, gpu in cards([host]):
+            yield from (issue.against(host, gpu) for issue in rule(gpu, options.policy.thresholds))
+
+    return judge
 
 
 def throttled_by(clock_reasons: int) -> str:
-    """The bare hardware flag is left out, since it flickers when clocks change."""
+    """Say why the clocks are low. The bare hardware flag is ignored, since it flickers."""
     return " and ".join(words for bit, words in _THROTTLES.items() if clock_reasons & bit)
 
 
 def heat(part: str, reading_c: tuple[int, int] | None, thresholds: Thresholds) -> GpuIssues:
-    """Against the card's own limit, as no fixed one suits two models."""
+    """Compare a temperature with the card's own limit, as no fixed limit suits every model."""
     now_c, limit_c = reading_c or (0, 0)
     if limit_c and now_c >= limit_c - thresholds.temperature_margin_c:
         predicate = f"has its {part} at {now_c} C; it slows down at {limit_c} C"
-        yield GpuIssue(
-            Cause.GPU_HOT, "fail" if now_c >= limit_c else "warn", predicate, "", COOLING
-        )
+        status: Status = "fail" if now_c >= limit_c else "warn"
+        yield GpuIssue(Cause.GPU_HOT, status, predicate, "", COOLING, part)
 
 
+@check("gpu-recovery", gpus_gave("recovery_action"))
+@_each_gpu
 def _recovery(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
+    """The driver asks for no reset, drain or reboot."""
     if action := gpu.recovery_action:
         predicate = f"needs {_RECOVERY_ACTIONS.get(action, f'action {action}')}, says the driver"
         command = reset_command(gpu) if action in (1, 4) else "sudo reboot"
         yield GpuIssue(Cause.GPU_NEEDS_RECOVERY, "fail", predicate, command)
 
 
+@check("gpu-ecc", gpus_gave("uncorrected_ecc_errors"))
+@_each_gpu
 def _ecc(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
+    """No GPU has had an uncorrected ECC error."""
     if gpu.uncorrected_ecc_errors:
         errors = counted(gpu.uncorrected_ecc_errors, "uncorrected ECC error")
         predicate = f"has {errors} since the driver loaded; expected none"
         advice = "Reset it, and replace it if this recurs"
         yield GpuIssue(Cause.GPU_ECC, "fail", predicate, reset_command(gpu), advice)
     if gpu.sram_threshold_exceeded:
-        yield GpuIssue(Cause.GPU_ECC, "fail", "is past its limit of SRAM errors", "", _REPLACE)
+        predicate = "is past its limit of SRAM errors"
+        yield GpuIssue(Cause.GPU_ECC, "fail", predicate, "", _REPLACE, "SRAM")
 
 
-def _remapping(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
-    worn, rows = Cause.GPU_MEMORY_WORN, gpu.remapped_rows
+@check("gpu-memory", gpus_gave("remapped_rows", "retired_pages", needs=any), _WORN)
+@_each_gpu
+def _wear(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
+    """Few memory rows or pages have been taken out of use, and none is waiting to be."""
+    rows, pages = gpu.remapped_rows, gpu.retired_pages or 0
+    when_idle = reset_command(gpu), "When it is idle"
     if rows and rows.failed:
-        yield GpuIssue(worn, "fail", "failed to remap a bad memory row", "", _REPLACE)
+        yield GpuIssue(_WORN, "fail", "failed to remap a bad memory row", "", _REPLACE, "rows")
     elif rows and rows.uncorrected >= _MOST_UNCORRECTED_REMAPS:
         predicate = f"has remapped {rows.uncorrected} rows; the limit is {_MOST_UNCORRECTED_REMAPS}"
-        yield GpuIssue(worn, "fail", predicate, "", _REPLACE)
+        yield GpuIssue(_WORN, "fail", predicate, "", _REPLACE, "rows")
     elif rows and rows.pending:  # NVML documents this as safe to run on
-        predicate = "has a memory row waiting to be remapped"
-        yield GpuIssue(worn, "warn", predicate, reset_command(gpu), "When it is idle")
+        yield GpuIssue(_WORN, "warn", "has a memory row waiting to be remapped", *when_idle, "rows")
     if gpu.repair_pending:
-        yield GpuIssue(worn, "warn", "has a repair waiting", reset_command(gpu), "When it is idle")
+        yield GpuIssue(_WORN, "warn", "has a repair waiting", *when_idle, "repair")
 
-
-def _retirement(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
-    worn, pages = Cause.GPU_MEMORY_WORN, gpu.retired_pages or 0
     predicate = f"has retired {pages} memory pages; the limit is {_MOST_RETIRED_PAGES}"
     if pages >= _MOST_RETIRED_PAGES:
-        yield GpuIssue(worn, "fail", predicate, "", _REPLACE)
+        yield GpuIssue(_WORN, "fail", predicate, "", _REPLACE)
     elif gpu.retirement_pending:
-        yield GpuIssue(worn, "fail", "is still using a page that it must retire", "sudo reboot")
+        yield GpuIssue(_WORN, "fail", "is still using a page that it must retire", "sudo reboot")
     elif pages > thresholds.retired_pages:
-        yield GpuIssue(worn, "warn", predicate, "", "Plan to replace the card")
+        yield GpuIssue(_WORN, "warn", predicate, "", "Plan to replace the card")
 
 
+@check("gpu-throttling", gpus_gave("clock_reasons"))
+@_each_gpu
 def _throttling(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
+    """Neither heat nor the power brake holds a GPU's clocks down."""
     reasons = gpu.clock_reasons or 0
     if reasons & nvml.CLOCKS_IDLE:
         reasons &= ~nvml.CLOCKS_SOFT_THERMAL  # its clocks are low anyway
@@ -101,26 +134,29 @@ def _throttling(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
         yield GpuIssue(Cause.GPU_THROTTLED, "warn", f"is slowed by {why}", "", COOLING)
 
 
+@check("gpu-temperature", gpus_gave("temperature_c"))
+@_each_gpu
 def _temperature(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
+    """Each GPU is well below the temperature at which it slows down."""
     yield from heat("core", gpu.temperature_c, thresholds)
     yield from heat("memory", gpu.memory_temperature_c, thresholds)
 
 
-def _settings(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
+@check("gpu-pending-mig", gpus_gave("mig_pending"))
+@_each_gpu
+def _pending_mig(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
+    """No GPU will be split by MIG at its next reset."""
     if gpu.mig_pending and not gpu.mig_enabled:
         command = f"sudo nvidia-smi -i {gpu.uuid} -mig 0"
         yield GpuIssue(Cause.GPU_MIG, "warn", "will be split by MIG at its next reset", command)
+
+
+@check("gpu-inforom", gpus_gave("inforom_valid"), _INFOROM)
+@_each_gpu
+def _inforom(gpu: Gpu, thresholds: Thresholds) -> GpuIssues:
+    """Each GPU's InfoROM is intact."""
     if gpu.inforom_valid is False:
-        advice = "Ask the vendor to flash it again"
-        yield GpuIssue(Cause.GPU_INFOROM, "warn", "has a corrupt InfoROM", "", advice)
+        yield GpuIssue(_INFOROM, "warn", "has a corrupt InfoROM", "", _INFOROM.about.fix)
 
 
-_RULES: tuple[Callable[[Gpu, Thresholds], GpuIssues], ...] = (
-    _recovery,
-    _ecc,
-    _remapping,
-    _retirement,
-    _throttling,
-    _temperature,
-    _settings,
-)
+CHECKS = (_recovery, _ecc, _wear, _throttling, _temperature, _inforom, _pending_mig)

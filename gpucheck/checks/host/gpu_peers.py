@@ -1,27 +1,61 @@
-"""Each GPU's links and settings, beside those of the same model in the cluster."""
+"""Compares each GPU's links and settings with those of the same model in the cluster."""
 
 from collections.abc import Iterator
 
-from gpucheck.checks.host.gpu_issue import GpuIssue, reset_command
+from gpucheck.checks.check import Coverage, Run, check, passed_if
+from gpucheck.checks.host.gpu_issue import RESEAT, GpuIssue, gpus_gave, reset_command
 from gpucheck.checks.peers import Card, cards, grouped, usual
 from gpucheck.model import nvml
-from gpucheck.model.causes import Cause
+from gpucheck.model.causes import DIFFERENCES, Cause
 from gpucheck.model.facts import Gpu, Host
-from gpucheck.model.findings import Finding, Status
+from gpucheck.model.findings import Finding, Status, worst
+from gpucheck.model.options import Options
 
-RESEAT = "Reseat the card and its riser, and check the slot's BIOS settings"
+_POWER_LIMIT = Cause.new(
+    "power-limit-drift", DIFFERENCES, "a GPU has a lower power limit than others",
+    """The GPU's power limit is more than 10% below the usual one for its model in this cluster.""",
+    "sudo nvidia-smi -i UUID -pl WATTS",
+)  # fmt: skip
+_ECC_MODE = Cause.new(
+    "ecc-mode-drift", DIFFERENCES, "a GPU has another ECC mode than others",
+    """ECC is on for this GPU and off for most of its model, or the other way round.""",
+    "sudo nvidia-smi -i UUID -e 1 && sudo reboot   # or -e 0, as the others have it",
+)  # fmt: skip
 
 
-def check_gpu_peers(hosts: list[Host]) -> Iterator[Finding]:
+def _has_peers(field: str) -> Coverage:
+    """Let a check pass only where every GPU gave this field, and has a peer of its model."""
+
+    def coverage(host: Host, run: Run) -> Status:
+        gpus = [gpu for _, gpu in cards([host])]
+        is_compared = all(getattr(gpu, field) and run.gpu_models[gpu.name] > 1 for gpu in gpus)
+        return worst([gpus_gave(field)(host, run), passed_if(is_compared)], "pass")
+
+    return coverage
+
+
+@check("gpu-settings", _has_peers("power_limit_w"), _POWER_LIMIT, _ECC_MODE)
+def check_gpu_settings(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """Each GPU has the power limit and the ECC mode that are usual for its model."""
     for alike in grouped(cards(hosts), lambda card: card[1].name):
         yield from _power_limits([card for card in alike if card[1].power_limit_w])
         yield from _ecc_modes([card for card in alike if card[1].ecc_enabled is not None])
-        with_lanes = (card for card in alike if card[1].pcie_lanes and card[1].pcie_lanes_now)
-        for in_like_slots in grouped(with_lanes, _allowed_lanes):
-            yield from _pcie_widths(in_like_slots)
-        # A virtual machine that is given fewer of a board's GPUs has fewer of its links.
-        for on_like_boards in grouped(alike, lambda card: len(card[0].known.gpus)):
-            yield from _nvlinks(on_like_boards)
+
+
+@check("pcie", gpus_gave("pcie_lanes", "pcie_lanes_now"))
+def check_pcie(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """Each GPU runs on as many PCIe lanes as its card and slot allow, or as its peers do."""
+    with_lanes = (card for card in cards(hosts) if card[1].pcie_lanes and card[1].pcie_lanes_now)
+    for alike in grouped(with_lanes, lambda card: (card[1].name, _allowed_lanes(card))):
+        yield from _pcie_widths(alike)
+
+
+@check("nvlink", _has_peers("nvlink_peers"))
+def check_nvlinks(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """Each GPU has as many NVLinks up as others of its model."""
+    # A virtual machine that is given fewer of a board's GPUs has fewer of its links.
+    for alike in grouped(cards(hosts), lambda card: (card[1].name, len(card[0].known.gpus))):
+        yield from _nvlinks(alike)
 
 
 def is_on_a_switch(host: Host, gpu: Gpu) -> bool:
@@ -37,7 +71,7 @@ def _power_limits(alike: list[Card]) -> Iterator[Finding]:
         if (gpu.power_limit_w or 0) < 0.9 * usual_w:
             predicate = f"is limited to {gpu.power_limit_w} W; its peers, to {usual_w} W"
             command = f"sudo nvidia-smi -i {gpu.uuid} -pl {usual_w}"
-            yield GpuIssue(Cause.POWER_LIMIT_DRIFT, "warn", predicate, command).against(host, gpu)
+            yield GpuIssue(_POWER_LIMIT, "warn", predicate, command).against(host, gpu)
 
 
 def _ecc_modes(alike: list[Card]) -> Iterator[Finding]:
@@ -46,7 +80,7 @@ def _ecc_modes(alike: list[Card]) -> Iterator[Finding]:
         if gpu.ecc_enabled != is_usual:
             predicate = f"has ECC {'on' if gpu.ecc_enabled else 'off'}, unlike its peers"
             command = f"sudo nvidia-smi -i {gpu.uuid} -e {int(is_usual)} && sudo reboot"
-            yield GpuIssue(Cause.ECC_MODE_DRIFT, "warn", predicate, command).against(host, gpu)
+            yield GpuIssue(_ECC_MODE, "warn", predicate, command).against(host, gpu)
 
 
 def _is_virtual(host: Host) -> bool:
@@ -54,7 +88,7 @@ def _is_virtual(host: Host) -> bool:
 
 
 def _allowed_lanes(card: Card) -> int:
-    """What both ends can do. A virtual machine's slots are made up."""
+    """Give the lanes that both card and slot have. A virtual machine's slots do not count."""
     host, gpu = card
     slots = [device.slot_lanes for device in host.known.pci_gpus or [] if device.address == gpu.pci]
     return min(filter(None, [gpu.pcie_lanes, *([] if _is_virtual(host) else slots)]))

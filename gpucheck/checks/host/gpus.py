@@ -1,19 +1,19 @@
-"""Whether each GPU can be used. The first rule that objects leaves it out."""
+"""Whether each GPU can be used. The first rule that finds an issue leaves it out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from gpucheck.checks.host.gpu_health import check_health
-from gpucheck.checks.host.gpu_issue import GpuIssue
+from gpucheck.checks.check import Run, check
+from gpucheck.checks.host.gpu_issue import GpuIssue, gpus_gave
 from gpucheck.model import nvml
-from gpucheck.model.causes import Cause
+from gpucheck.model.causes import GPUS, Cause
 from gpucheck.model.facts import Gpu, Host
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
 from gpucheck.model.units import MIB, format_size
 from gpucheck.planner.devices import visibility
 
 _LEAST_FREE_BYTES = 512 * MIB  # a CUDA context and NCCL's buffers
-# The fields that verdicts rest on. None of a topic's being supported leaves it unchecked.
+# The fields that verdicts rest on. A topic goes unchecked if a GPU supports none of its fields.
 _TOPICS = {
     "free memory": ("free_bytes",),
     "ECC errors": ("uncorrected_ecc_errors",),
@@ -26,17 +26,27 @@ _TOPICS = {
     "temperature": ("temperature_c",),
     "PCIe state": ("pcie_lanes_now", "pcie_replays"),
 }
+_PROHIBITED = Cause.new(
+    "gpu-compute-prohibited", GPUS, "a GPU allows no process",
+    """The GPU's compute mode is Prohibited, so no program can use it.""",
+    "sudo nvidia-smi -i UUID -c DEFAULT",
+)  # fmt: skip
 
 
+def _coverage(host: Host, run: Run) -> Status:
+    was_read = gpus_gave("free_bytes", "process_ids")
+    return "skip" if run.options.ignores_gpus else was_read(host, run)
+
+
+@check("gpu-access", _coverage, _PROHIBITED)
 def check_gpus(host: Host, options: Options) -> Iterator[Finding]:
+    """Each GPU opens, answers, is not split by MIG, and is free."""
     unread: dict[str, None] = {}
     for gpu in visibility(host.known).gpus:
         issue = next(filter(None, (rule(gpu, options) for rule in _RULES)), None)
-        # A GPU that is taken, but not broken, is no matter to a run that puts no work on it.
+        # A GPU that is only busy does not matter to a run that gives it no work.
         if issue and not (issue.status in ("warn", "skip") and options.ignores_gpus):
             yield issue.against(host, gpu, leave_out=True)
-        if not nvml.is_unopenable(gpu):
-            yield from check_health(host, gpu, options.policy.thresholds)
         if gpu.errors and not issue:
             unread |= {t: None for t, fields in _TOPICS.items() if gpu.errors.keys() >= {*fields}}
     if unread:
@@ -67,7 +77,7 @@ def _prohibited(gpu: Gpu, options: Options) -> GpuIssue | None:
     if gpu.compute_mode != nvml.COMPUTE_PROHIBITED:
         return None
     command = f"sudo nvidia-smi -i {gpu.uuid} -c DEFAULT"
-    return GpuIssue(Cause.GPU_COMPUTE_PROHIBITED, "fail", "is in compute mode Prohibited", command)
+    return GpuIssue(_PROHIBITED, "fail", "is in compute mode Prohibited", command)
 
 
 def _mig(gpu: Gpu, options: Options) -> GpuIssue | None:
@@ -102,12 +112,4 @@ def _busy(gpu: Gpu, options: Options) -> GpuIssue | None:
     return GpuIssue(Cause.GPU_BUSY, "warn", predicate, f"nvidia-smi -i {gpu.uuid}", advice)
 
 
-_RULES: tuple[Callable[[Gpu, Options], GpuIssue | None], ...] = (
-    _unresponsive,
-    _lost,
-    _forbidden,
-    _prohibited,
-    _mig,
-    _unreadable,
-    _busy,
-)
+_RULES = (_unresponsive, _lost, _forbidden, _prohibited, _mig, _unreadable, _busy)

@@ -1,15 +1,16 @@
-"""What changed during the run. A counter's total says little: it may be years old."""
+"""Judges what changed during the run. A counter's total says little, as it may be years old."""
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gpucheck.checks.check import Run, check
 from gpucheck.checks.fixes import on_host
-from gpucheck.checks.host.gpu_issue import GpuIssue, reset_command
-from gpucheck.checks.host.gpu_peers import RESEAT
+from gpucheck.checks.host import gpu_health
+from gpucheck.checks.host.gpu_issue import RESEAT, GpuIssue, gpus_gave, reset_command
 from gpucheck.checks.host.gpus import check_gpus
 from gpucheck.checks.host.kernel_log import check_kernel_log
-from gpucheck.model.causes import Cause
+from gpucheck.model.causes import RDMA, Cause
 from gpucheck.model.facts import Gpu, Host, RdmaPort
 from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
@@ -31,9 +32,23 @@ _PORT_LIMITS: tuple[tuple[str, Status, int, int], ...] = (
     ("port_xmit_discards", "warn", 100, 1),
     ("local_ack_timeout_err", "warn", 1, 1),
 )
+_RDMA_ERRORS = Cause.new(
+    "rdma-errors", RDMA, "an RDMA port counts errors",
+    """A port's error counters grew during the run by more than a healthy link allows. A short run
+    is allowed as many errors as a whole period, so that one stray error raises no alarm.""",
+    "Clean or replace the port's cable, and check its switch port",
+)  # fmt: skip
 
 
+def _coverage(host: Host, run: Run) -> Status:
+    if host.reread is None:
+        return "skip"
+    return gpus_gave()(host, run) if host.known.gpus else "pass"
+
+
+@check("counters", _coverage, _RDMA_ERRORS, Cause.GPU_UNREADABLE)
 def check_growth(host: Host, options: Options) -> Iterator[Finding]:
+    """No GPU or RDMA port gained errors or faults while `probe` or `preflight` ran."""
     if (later := host.reread) is None:
         return
     facts, thresholds = host.known, options.policy.thresholds
@@ -43,11 +58,10 @@ def check_growth(host: Host, options: Options) -> Iterator[Finding]:
     # What was logged during the run counts, however short the lookback.
     log = [replace(line, age_s=0) for line in later.kernel_log or [] if line.age_s <= elapsed_s + 1]
     now = replace(host, facts=replace(facts, gpus=gpus, kernel_log=log))
-    known = {(found.id, found.gpu, found.status) for found in _state(host, options)}
+    known = {found.key for found in _state(host, options)}
     for found in _state(now, options):
         # The run's own processes may still be listed.
-        is_news = found.is_problem and found.id != Cause.GPU_BUSY
-        if is_news and (found.id, found.gpu, found.status) not in known:
+        if found.is_problem and found.id != Cause.GPU_BUSY and found.key not in known:
             yield replace(found, summary=f"during the run: {found.summary}")
 
     for before, after in zip(facts.gpus, gpus, strict=True):
@@ -60,17 +74,17 @@ def check_growth(host: Host, options: Options) -> Iterator[Finding]:
 
 
 def _same_card(before: Gpu, after: Gpu) -> Gpu:
-    """One that no longer opens cannot say who it is."""
+    """Keep the GPU's identity, which it cannot give again if it no longer opens."""
     return replace(after, uuid=before.uuid, pci=before.pci, name=before.name)
 
 
 def _state(host: Host, options: Options) -> Iterator[Finding]:
-    yield from check_gpus(host, options)
-    yield from check_kernel_log(host, options.policy.thresholds)
+    for judge in (check_gpus, *gpu_health.CHECKS, check_kernel_log):
+        yield from judge(host, options)
 
 
 def _allowed(count: float, period_s: float, elapsed_s: float) -> float:
-    """A short run gets a whole period's share, or one stray error would be a huge rate."""
+    """Allow a short run a whole period's errors, or one stray error would be a huge rate."""
     return count * max(1.0, elapsed_s / period_s)
 
 
@@ -85,13 +99,13 @@ def _gpu_counters(
     if (grown := growth("corrected_ecc_errors")) > 0:
         predicate = f"corrected {grown} new ECC errors {within}"
         advice = "Watch it, and replace it if they keep coming"
-        yield GpuIssue(Cause.GPU_ECC, "warn", predicate, "", advice)
+        yield GpuIssue(Cause.GPU_ECC, "warn", predicate, "", advice, "corrected")
     per_lane = _REPLAYS_PER_LANE_MINUTE[min(6, max(3, before.pcie_generation or 3))]
     allowed = _allowed(per_lane * (before.pcie_lanes or 16), _MINUTE_S, elapsed_s)
     if (grown := growth("pcie_replays")) > allowed:
         predicate = f"replayed {grown} PCIe packets {within}; up to {allowed:.0f} is normal"
-        yield GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
-    mend = reset_command(before), "Reset it, and have it serviced if this recurs"
+        yield GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT, "replays")
+    mend = reset_command(before), "Reset it, and have it serviced if this recurs", "counters"
     allowed = _allowed(thresholds.nvlink_crc_errors_per_s, 1, elapsed_s)
     if (grown := growth("nvlink_recoveries")) > 0:
         yield GpuIssue(Cause.NVLINK_ERROR, "fail", f"had {grown} NVLink recoveries {within}", *mend)
@@ -106,7 +120,7 @@ def _port_counters(
     names, fix = [host.name], f"Clean or replace its cable, and check the switch port: {look}"
     if after is None or not after.active:
         summary = f"{before.name} went down during the run"
-        yield Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, fix=fix)
+        yield Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, fix=fix, subject=before.name)
         return
     excess = [
         (status, f"{counter} grew by {grown}")
@@ -117,5 +131,5 @@ def _port_counters(
     ]
     if excess:
         evidence = list(dict.fromkeys(f"{words} in {elapsed_s:.0f} s" for _, words in excess))
-        summary = f"{before.name} counted new errors during the run"
-        yield Finding(Cause.RDMA_ERRORS, excess[0][0], names, summary, evidence, fix)
+        status, summary = excess[0][0], f"{before.name} counted new errors during the run"
+        yield Finding(_RDMA_ERRORS, status, names, summary, evidence, fix, subject=before.name)

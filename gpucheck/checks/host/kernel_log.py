@@ -1,19 +1,32 @@
-"""Xids, and what else the kernel has said about GPUs, switches and NICs."""
+"""Looks in the kernel log for Xids, and for other faults of GPUs, switches and NICs."""
 
 import re
 from collections.abc import Iterator
 
+from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
 from gpucheck.checks.peers import grouped
-from gpucheck.model.causes import Cause
+from gpucheck.model.causes import RDMA, SETTINGS, Cause
 from gpucheck.model.facts import Host, KernelLine
 from gpucheck.model.findings import Finding, Status
-from gpucheck.model.policy import Thresholds
+from gpucheck.model.options import Options
 from gpucheck.model.xid import APPLICATION, Xid, parse_xid
 from gpucheck.planner.devices import unclaimed_pci_gpus, visibility
 
 _DRIVER_LOADED = "NVRM: loading NVIDIA UNIX"
 _PROGRAMS_TO_SUSPECT_A_GPU = 3
+_CLOSED = Cause.new(
+    "kernel-log-closed", SETTINGS, "the kernel log is closed to this user",
+    """This note says that Xids were not checked, because this user may read neither `/dev/kmsg` nor
+    the journal.""",
+    "sudo sysctl kernel.dmesg_restrict=0   # or join the group systemd-journal",
+)  # fmt: skip
+_NIC_FAULT = Cause.new(
+    "nic-fault", RDMA, "a NIC is too hot or short of power",
+    """The kernel logged that an RDMA NIC is too hot, or that its slot gives it too little
+    power.""",
+    "Check the NIC's airflow, or move it to another slot",
+)  # fmt: skip
 _OTHER_MESSAGES: tuple[tuple[str, Cause, Status, str, str], ...] = (
     (
         r"SXid .*(?<!-)\bFatal\b",
@@ -24,34 +37,42 @@ _OTHER_MESSAGES: tuple[tuple[str, Cause, Status, str, str], ...] = (
     ),
     (
         "mlx5.*insufficient power",
-        Cause.NIC_FAULT,
+        _NIC_FAULT,
         "warn",
         "an RDMA NIC's slot gives it too little power",
         "Move it to another slot",
     ),
-    ("mlx5.*High Temperature", Cause.NIC_FAULT, "warn", "an RDMA NIC is too hot", "Check airflow"),
+    ("mlx5.*High Temperature", _NIC_FAULT, "warn", "an RDMA NIC is too hot", "Check airflow"),
     ("segfault at .* in libnccl", Cause.RANK_DIED, "skip", "an earlier job crashed in NCCL", ""),
 )
 
 
-def check_kernel_log(host: Host, thresholds: Thresholds) -> Iterator[Finding]:
+def _coverage(host: Host, run: Run) -> Status:
+    facts = host.known
+    has_devices = facts.gpus or facts.pci_gpus or facts.rdma_ports  # if not, it is never read
+    return passed_if(has_devices and facts.kernel_log is not None)
+
+
+@check("kernel-log", _coverage, _CLOSED, _NIC_FAULT)
+def check_kernel_log(host: Host, options: Options) -> Iterator[Finding]:
+    """The kernel has logged no recent Xid, and no fault of an NVSwitch or an RDMA NIC."""
     facts = host.known
     if facts.kernel_log is None:
         if facts.system:
             summary = "Xids were not checked, as the kernel log is closed to this user"
-            yield Finding(Cause.KERNEL_LOG_CLOSED, "skip", [host.name], summary)
+            yield Finding(_CLOSED, "skip", [host.name], summary)
         return
     loads = [i for i, line in enumerate(facts.kernel_log) if _DRIVER_LOADED in line.text]
     lines = facts.kernel_log[max(loads, default=0) :]
     # A reset leaves no line, so age has to stand in for it.
-    lookback_s = thresholds.xid_lookback_hours * 3600
+    lookback_s = options.policy.thresholds.xid_lookback_hours * 3600
     yield from _xids(host, lines, lookback_s)
     for pattern, cause, status, summary, fix in _OTHER_MESSAGES:
         recent = [x for x in lines if x.age_s <= lookback_s and re.search(pattern, x.text)]
         if recent:
-            names = [host.name]
-            left_out = names if status == "fail" else []
-            yield Finding(cause, status, names, summary, [_dated(recent[-1])], fix, None, left_out)
+            names, evidence = [host.name], [_dated(recent[-1])]
+            out = names if status == "fail" else []
+            yield Finding(cause, status, names, summary, evidence, fix, None, out, subject=summary)
 
 
 def _xids(host: Host, lines: list[KernelLine], lookback_s: float) -> Iterator[Finding]:
@@ -69,7 +90,7 @@ def _xids(host: Host, lines: list[KernelLine], lookback_s: float) -> Iterator[Fi
         elif xid.kind == APPLICATION and _fails_many_programs(alike, xids):
             status, meaning = "warn", "in several programs, and on this GPU alone"
             advice = "Run `gpucheck preflight --level long` on it"
-        numbers = ", ".join(dict.fromkeys(str(one.number) for one, _ in alike))
+        numbers = ", ".join(dict.fromkeys(str(logged.number) for logged, _ in alike))
         yield Finding(
             xid.kind.cause,
             status,
@@ -79,14 +100,15 @@ def _xids(host: Host, lines: list[KernelLine], lookback_s: float) -> Iterator[Fi
             f"{advice}. The log: {on_host(host, 'sudo dmesg -T | grep NVRM')}" * (status != "skip"),
             gpu=ours[xid.bus],
             left_out=[host.name] if status == "fail" else [],
+            subject=f"Xid: {xid.kind.meaning}",
         )
 
 
 def _fails_many_programs(
-    own: list[tuple[Xid, KernelLine]], everyones: list[tuple[Xid, KernelLine]]
+    on_this_gpu: list[tuple[Xid, KernelLine]], on_any_gpu: list[tuple[Xid, KernelLine]]
 ) -> bool:
-    programs = {name for _, line in own for name in re.findall(r"name=([^,<]+)", line.text)}
-    is_alone = sum(xid.kind == APPLICATION for xid, _ in everyones) == len(own)
+    programs = {name for _, line in on_this_gpu for name in re.findall(r"name=([^,<]+)", line.text)}
+    is_alone = sum(xid.kind == APPLICATION for xid, _ in on_any_gpu) == len(on_this_gpu)
     return is_alone and len(programs) >= _PROGRAMS_TO_SUSPECT_A_GPU
 
 

@@ -1,14 +1,16 @@
-"""InfiniBand and RoCE ports, beside the same ports on the other hosts."""
+"""Checks InfiniBand and RoCE ports, and compares them with the same ports on other hosts."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
 from gpucheck.checks.host.system import limits_fix
 from gpucheck.checks.peers import usual
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host, RdmaPort
 from gpucheck.model.findings import Finding, Status
+from gpucheck.model.options import Options
 from gpucheck.model.units import MIB, format_size
 from gpucheck.planner.rdma import selected_ports, wants_rdma
 
@@ -17,10 +19,18 @@ _WITHOUT_GPUDIRECT = ("GeForce", "TITAN")
 _PORT_ADVICE = {"INIT": "Start a subnet manager", "ARMED": "Check the subnet manager"}
 
 
-def check_rdma(hosts: list[Host]) -> Iterator[Finding]:
+def _coverage(host: Host, run: Run) -> Status:
+    facts = host.known
+    is_used = facts.system and wants_rdma(facts) and any(p.active for p in selected_ports(facts))
+    return passed_if(is_used and any(wants_rdma(h.known) for h in run.read if h is not host))
+
+
+@check("rdma", _coverage)
+def check_rdma(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """The RDMA ports that NCCL would use are up, as fast as other hosts', and usable."""
     users = [host for host in hosts if wants_rdma(host.known)]
     ports = {host.name: selected_ports(host.known) for host in users}
-    if len(users) < 2 or not any(port.active for own in ports.values() for port in own):
+    if len(users) < 2 or not any(port.active for its_ports in ports.values() for port in its_ports):
         return
     yield from _compare_ports(users, ports)
     for host in users:
@@ -30,17 +40,17 @@ def check_rdma(hosts: list[Host]) -> Iterator[Finding]:
 
 
 def _compare_ports(hosts: list[Host], ports: dict[str, list[RdmaPort]]) -> Iterator[Finding]:
-    """A host counts as short only by its total, so it may be cabled on other ports."""
+    """Compare each host's total rate, so that it may be cabled on other ports than the rest."""
     rates_by_port = defaultdict(list)
-    for port in (port for own in ports.values() for port in own):
+    for port in (port for its_ports in ports.values() for port in its_ports):
         rates_by_port[port.name].append(_gbit_s(port))
     usual_gbit_s = {name: usual(rates) for name, rates in rates_by_port.items()}
-    totals = {name: sum(map(_gbit_s, own)) for name, own in ports.items()}
-    usual_total = usual(totals.values())
+    totals = {name: sum(map(_gbit_s, its_ports)) for name, its_ports in ports.items()}
+    usual_sum = usual(totals.values())
     # Much slower ports are for management or storage.
     least_gbit_s = max(usual_gbit_s.values()) / 2
     for host in hosts:
-        if totals[host.name] >= usual_total:
+        if totals[host.name] >= usual_sum:
             continue
         short = [
             port
@@ -48,13 +58,13 @@ def _compare_ports(hosts: list[Host], ports: dict[str, list[RdmaPort]]) -> Itera
             if _gbit_s(port) < usual_gbit_s[port.name] >= least_gbit_s
         ]
         yield from (_short_port(host, port, usual_gbit_s[port.name]) for port in short)
-        if not short and totals[host.name] <= usual_total - least_gbit_s:
-            own = totals[host.name]
+        if not short and totals[host.name] <= usual_sum - least_gbit_s:
+            total = totals[host.name]
             yield Finding(
-                Cause.RDMA_PORT_DOWN if own else Cause.RDMA_UNAVAILABLE,
-                "fail" if own else "warn",
+                Cause.RDMA_PORT_DOWN if total else Cause.RDMA_UNAVAILABLE,
+                "fail" if total else "warn",
                 [host.name],
-                f"its active RDMA ports add up to {own:g} Gb/s; other hosts', to {usual_total:g}",
+                f"its active RDMA ports add up to {total:g} Gb/s; other hosts', to {usual_sum:g}",
                 fix=f"Look for a missing NIC or driver: {on_host(host, 'ibstat')}",
             )
 
@@ -69,9 +79,9 @@ def _short_port(host: Host, port: RdmaPort, usual_gbit_s: float) -> Finding:
     names = [host.name]
     if port.active:
         summary = f"{port.name} runs at {port.rate_gbit_s:g} Gb/s; on other hosts, {usual_gbit_s:g}"
-        return Finding(Cause.LINK_SPEED_DRIFT, "warn", names, summary, fix=fix)
+        return Finding(Cause.LINK_SPEED_DRIFT, "warn", names, summary, fix=fix, subject=port.name)
     summary = f"{port.name} is {port.state}; on other hosts it is active"
-    left_out = [] if any(own.active for own in selected_ports(host.known)) else names
+    left_out = [] if any(other.active for other in selected_ports(host.known)) else names
     return Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, [], fix, None, left_out, port.name)
 
 
@@ -93,6 +103,7 @@ def _gids(host: Host, active: list[RdmaPort]) -> Iterator[Finding]:
                 f"NCCL_IB_GID_INDEX={index} is not a RoCE v2 address of {port.name}",
                 [f"those are at {', '.join(map(str, port.roce_v2_gids))}"],
                 "unset NCCL_IB_GID_INDEX; from 2.21, NCCL picks it on each host",
+                subject=port.name,
             )
 
 

@@ -2,22 +2,37 @@
 
 from collections.abc import Iterator
 
+from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import CUDA13_LOWEST_CAPABILITY, cuda_extra, on_host, pip
 from gpucheck.checks.peers import usual
 from gpucheck.model import nvml
-from gpucheck.model.causes import Cause
+from gpucheck.model.causes import SOFTWARE, Cause
 from gpucheck.model.facts import Host
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, Status
 from gpucheck.model.install import Install
 from gpucheck.model.options import Options
 from gpucheck.model.units import dotted
-from gpucheck.planner.devices import visibility
+from gpucheck.planner.devices import choose_backend, visibility
 
 _NCCL_THAT_SKIPS_LOST_GPUS = (2, 32, 3)
 _OLDEST_CUPY_MAJOR = 14
+_MIXED = Cause.new(
+    "cuda-packages-mixed", SOFTWARE, "the CUDA packages do not suit each other",
+    """Builds of CuPy or NCCL for two CUDA versions are installed and overwrite each other, or CuPy
+    is older than version 14.""",
+    "Uninstall them all, and install gpucheck again with one CUDA extra",
+)  # fmt: skip
+_BLOCKED = Cause.new(
+    "nccl-blocked-by-gpu", SOFTWARE, "one lost GPU stops NCCL on the whole host",
+    """Before version 2.32.3, NCCL opens every GPU of a host when it starts. One that cannot be
+    opened therefore stops it on the healthy ones too, and the host is left out.""",
+    "Reboot the host, or install NCCL 2.32.3 or later on every host",
+)  # fmt: skip
 
 
+@check("open-mpi", lambda host, run: "pass")
 def check_mpi(host: Host, options: Options) -> Iterator[Finding]:
+    """Open MPI is installed where the launcher will look for it."""
     software = host.known.software
     if software.mpi:
         return
@@ -30,6 +45,27 @@ def check_mpi(host: Host, options: Options) -> Iterator[Finding]:
     yield Finding(Cause.MPI_DAEMON_NOT_FOUND, "fail", names, summary, fix=fix, left_out=names)
 
 
+def _nccl_was_read(host: Host, run: Run) -> Status:
+    nccl = host.known.software.nccl
+    return passed_if(run.uses_nccl and host.name in run.fit and nccl and nccl.version)
+
+
+@check("nccl-start", _nccl_was_read, _BLOCKED)
+def check_nccl_can_start(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """No lost GPU stops NCCL from starting on the healthy ones."""
+    for host in hosts if choose_backend(hosts, options) == "nccl" else []:
+        yield from check_nccl_beside_lost_gpu(host)
+
+
+@check("libraries", _nccl_was_read, _MIXED)
+def check_libraries(hosts: list[Host], install: Install) -> Iterator[Finding]:
+    """CuPy and NCCL are installed, and suit the driver, the cards and the other hosts."""
+    # These findings leave no host out, since a user's job may bring its own CUDA libraries.
+    for host in hosts:
+        yield from _cuda_packages(host, install)
+    yield from _nccl_versions(hosts)
+
+
 def check_nccl_beside_lost_gpu(host: Host) -> Iterator[Finding]:
     facts = host.known
     blockers = [gpu.label for gpu in facts.gpus if nvml.is_unopenable(gpu)]
@@ -40,7 +76,7 @@ def check_nccl_beside_lost_gpu(host: Host) -> Iterator[Finding]:
         needed = dotted(_NCCL_THAT_SKIPS_LOST_GPUS)
         upgrade = _install_nccl(host, f">={needed}")
         yield Finding(
-            Cause.NCCL_BLOCKED_BY_GPU,
+            _BLOCKED,
             "fail",
             [host.name],
             f"NCCL {dotted(version)} opens every GPU of a host, so one that cannot be opened "
@@ -51,7 +87,7 @@ def check_nccl_beside_lost_gpu(host: Host) -> Iterator[Finding]:
         )
 
 
-def check_cuda_packages(host: Host, install: Install) -> Iterator[Finding]:
+def _cuda_packages(host: Host, install: Install) -> Iterator[Finding]:
     facts = host.known
     if not facts.gpus or not (fault := _package_fault(host)):
         return
@@ -69,7 +105,7 @@ def check_cuda_packages(host: Host, install: Install) -> Iterator[Finding]:
     yield Finding(cause, "fail", [host.name], summary, evidence, fix)
 
 
-def check_nccl_versions(hosts: list[Host]) -> Iterator[Finding]:
+def _nccl_versions(hosts: list[Host]) -> Iterator[Finding]:
     versions = {
         host.name: nccl.version
         for host in hosts
@@ -105,11 +141,11 @@ def _package_fault(host: Host) -> tuple[Cause, str] | None:
     packages = facts.software.packages
     cupy = [name for name in packages if name.startswith("cupy")]
     if len(cupy) > 1 or sum(name.startswith("nvidia-nccl") for name in packages) > 1:
-        return Cause.CUDA_PACKAGES_MIXED, "builds for two CUDA versions overwrite each other"
+        return _MIXED, "builds for two CUDA versions overwrite each other"
     if not cupy:
         return Cause.LIBRARY_NOT_FOUND, "it has GPUs, but CuPy is not installed"
     if int(packages[cupy[0]].partition(".")[0]) < _OLDEST_CUPY_MAJOR:
-        return Cause.CUDA_PACKAGES_MIXED, f"CuPy {_OLDEST_CUPY_MAJOR} or later is needed"
+        return _MIXED, f"CuPy {_OLDEST_CUPY_MAJOR} or later is needed"
     if not (facts.software.nccl and facts.software.nccl.version):
         return Cause.LIBRARY_NOT_FOUND, "it has GPUs, but libnccl.so.2 does not load"
 

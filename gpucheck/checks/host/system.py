@@ -1,12 +1,13 @@
-"""Limits and settings where the ranks will run."""
+"""Checks a host's limits and settings. The agent reads them, and the ranks inherit the same."""
 
 from collections.abc import Iterator
 
+from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
 from gpucheck.checks.host.gpu_peers import is_on_a_switch
 from gpucheck.model import nvml
-from gpucheck.model.causes import Cause
-from gpucheck.model.facts import Host, System
+from gpucheck.model.causes import SETTINGS, Cause
+from gpucheck.model.facts import Host, PciGpu, System
 from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
 from gpucheck.model.units import MIB, format_size
@@ -16,19 +17,43 @@ _FULL_SHM_BYTES = 8 * MIB  # less than one NCCL connection takes
 _NCCL_WITHOUT_SHM, _CUDA_WITHOUT_SHM = (2, 24, 0), (12, 6)
 _FILES_PER_RANK = 4
 _NO_LIMIT = -1
+_DEBUG_VARIABLES = Cause.new(
+    "debug-variables", SETTINGS, "a profiler or a debugger is attached",
+    """A variable in the host's environment attaches a profiler or a debugger to every CUDA program.
+    Variables that you pass with `--env` are not reported.""",
+    "Unset the variable, in the host's shell start-up files too",
+)  # fmt: skip
+_ACS = Cause.new(
+    "acs-enabled", SETTINGS, "ACS is on above a GPU",
+    """On bare metal, Access Control Services send direct PCIe transfers through the CPU, which
+    slows or hangs them. It is reported for a GPU that uses PCIe peer-to-peer or GPUDirect. Only
+    root can check, so other users get a note.""",
+    "Turn ACS off in the BIOS",
+)  # fmt: skip
+_IOMMU = Cause.new(
+    "iommu-enabled", SETTINGS, "the IOMMU translates for a GPU",
+    """On bare metal, the IOMMU translates addresses for a GPU that uses PCIe peer-to-peer. That can
+    hang or corrupt copies between GPUs.""",
+    "Add iommu=pt to the kernel's command line, and reboot",
+)  # fmt: skip
 
 
-def check_systems(hosts: list[Host], options: Options) -> Iterator[Finding]:
-    systems = [(host, host.known.system) for host in hosts if host.known.system]
-    most_shm_bytes = max((system.shm_free_bytes or 0 for _, system in systems), default=0)
+def _system_was_read(host: Host, run: Run) -> Status:
+    return "pass" if host.known.system else "unknown"
+
+
+def _systems(hosts: list[Host]) -> list[tuple[Host, System]]:
+    return [(host, host.known.system) for host in hosts if host.known.system]
+
+
+@check("limits", _system_was_read)
+def check_limits(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """A rank has room in `/dev/shm`, and may open enough files."""
+    most_shm_bytes = max((system.shm_free_bytes or 0 for _, system in _systems(hosts)), default=0)
     ranks = sum(max(1, len(host.known.gpus)) for host in hosts)
-    for host, system in systems:
+    for host, system in _systems(hosts):
         yield from _shared_memory(host, system, options, most_shm_bytes)
         yield from _open_files(host, system, options, ranks)
-        yield from _debug_variables(host, system, options)
-        yield from _fabric(host)
-        if not system.is_virtual:  # a virtual machine needs both ACS and the IOMMU
-            yield from _peer_paths(host, system, spans_hosts=len(hosts) > 1)
 
 
 def _shared_memory(
@@ -82,15 +107,24 @@ def limits_fix(host: Host, limit: str, value: str) -> str:
     return f"Start the container with {in_docker}, or: {on_host(host, command)}"
 
 
-def _debug_variables(host: Host, system: System, options: Options) -> Iterator[Finding]:
-    # One that was passed with --env is meant.
-    if names := [name for name in system.debug_variables if name not in options.env]:
+@check("debug-variables", _system_was_read, _DEBUG_VARIABLES)
+def check_debug_variables(host: Host, options: Options) -> Iterator[Finding]:
+    """No profiler or debugger is attached to CUDA programs, unless you asked with `--env`."""
+    variables = host.known.system.debug_variables if host.known.system else []
+    if names := [name for name in variables if name not in options.env]:
         summary = f"{', '.join(names)} attaches a profiler or a debugger to every CUDA program"
         fix = f"unset {' '.join(names)}, in that host's shell start-up files too"
-        yield Finding(Cause.DEBUG_VARIABLES, "warn", [host.name], summary, fix=fix)
+        yield Finding(_DEBUG_VARIABLES, "warn", [host.name], summary, fix=fix)
 
 
-def _fabric(host: Host) -> Iterator[Finding]:
+def _fabric_is_up(host: Host, run: Run) -> Status:
+    states = {gpu.fabric and gpu.fabric.state for gpu in host.known.gpus}
+    return passed_if(states == {nvml.FABRIC_COMPLETED})
+
+
+@check("fabric", _fabric_is_up)
+def check_fabric(host: Host, options: Options) -> Iterator[Finding]:
+    """On an NVSwitch board, every GPU has joined the fabric."""
     broken = [
         f"GPU {gpu.label}: fabric state {fabric.state}, status {fabric.status}"
         for gpu in host.known.gpus
@@ -113,27 +147,46 @@ def _fabric(host: Host) -> Iterator[Finding]:
         )
 
 
-def _peer_paths(host: Host, system: System, *, spans_hosts: bool) -> Iterator[Finding]:
-    facts, names = host.known, [host.name]
-    over_pcie = bool(
+def _direct_transfers(host: Host, *, spans_hosts: bool) -> tuple[bool, bool]:
+    """Tell whether the GPUs use PCIe directly: with each other, and with RDMA NICs."""
+    facts, system = host.known, host.known.system
+    if system is None or system.is_virtual:  # a virtual machine needs both ACS and the IOMMU
+        return False, False
+    over_pcie = (
         facts.peer_access
         and facts.peer_access.supported
         and system.nccl_settings.get("NCCL_P2P_DISABLE") != "1"
         and not all(is_on_a_switch(host, gpu) for gpu in facts.gpus)
     )
     over_rdma = spans_hosts and system.gpudirect and any(p.active for p in facts.rdma_ports)
-    own = {gpu.pci for gpu in facts.gpus}
-    devices = [device for device in facts.pci_gpus or [] if device.address in own]
-    if over_pcie and any(device.iommu in ("DMA", "DMA-FQ") for device in devices):
-        summary = "the IOMMU translates addresses, which can hang or corrupt copies between GPUs"
-        fix = "Add iommu=pt to the kernel's command line, and reboot"
-        yield Finding(Cause.IOMMU_ENABLED, "warn", names, summary, fix=fix)
-    if not (over_pcie or over_rdma):
-        return
-    if bridges := sorted({name for device in devices for name in device.acs_bridges or []}):
-        loop = f"for b in {' '.join(bridges)}; do sudo setpci -s $b ECAP_ACS+6.w=0; done"
-        summary = "ACS sends direct PCIe transfers through the CPU, which slows or hangs them"
-        fix = f"Turn ACS off in the BIOS or, until the next boot: {on_host(host, loop)}"
-        yield Finding(Cause.ACS_ENABLED, "warn", names, summary, fix=fix)
-    elif any(device.acs_bridges is None for device in devices):
-        yield Finding(Cause.ACS_ENABLED, "skip", names, "ACS was not checked, as that takes root")
+    return bool(over_pcie), bool(over_rdma)
+
+
+def _pci_devices(host: Host) -> list[PciGpu]:
+    addresses = {gpu.pci for gpu in host.known.gpus}
+    return [device for device in host.known.pci_gpus or [] if device.address in addresses]
+
+
+def _bridges_were_read(host: Host, run: Run) -> Status:
+    applies = _pci_devices(host) and any(_direct_transfers(host, spans_hosts=len(run.read) > 1))
+    return passed_if(applies and (host.name, _ACS) not in run.notes)
+
+
+@check("acs-iommu", _bridges_were_read, _ACS, _IOMMU)
+def check_direct_transfers(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """Neither ACS nor the IOMMU is in the way of direct PCIe transfers."""
+    for host in hosts:
+        over_pcie, over_rdma = _direct_transfers(host, spans_hosts=len(hosts) > 1)
+        devices, names = _pci_devices(host) if over_pcie or over_rdma else [], [host.name]
+        if over_pcie and any(device.iommu in ("DMA", "DMA-FQ") for device in devices):
+            summary = (
+                "the IOMMU translates addresses, which can hang or corrupt copies between GPUs"
+            )
+            yield Finding(_IOMMU, "warn", names, summary, fix=_IOMMU.about.fix)
+        if bridges := sorted({name for device in devices for name in device.acs_bridges or []}):
+            loop = f"for b in {' '.join(bridges)}; do sudo setpci -s $b ECAP_ACS+6.w=0; done"
+            summary = "ACS sends direct PCIe transfers through the CPU, which slows or hangs them"
+            fix = f"Turn ACS off in the BIOS or, until the next boot: {on_host(host, loop)}"
+            yield Finding(_ACS, "warn", names, summary, fix=fix)
+        elif any(device.acs_bridges is None for device in devices):
+            yield Finding(_ACS, "skip", names, "ACS was not checked, as that takes root")

@@ -1,4 +1,4 @@
-"""A run against a stored one. A regression is a slowdown that noise does not explain."""
+"""Compares a run with a stored one. A regression is a slowdown that noise does not explain."""
 
 import math
 from collections import defaultdict

@@ -18,8 +18,8 @@ _NOT_FOUND_STATUSES = ("status 126", "status 127")
 def check_whole_cluster(
     options: Options, plan: Plan | None, findings: list[Finding]
 ) -> Iterator[Finding]:
-    """A job may depend on its size."""
-    out = [name for own in findings if own.is_problem for name in own.left_out]
+    """Refuse a plan that leaves devices out, since the user's job may depend on its size."""
+    out = [name for finding in findings if finding.is_problem for name in finding.left_out]
     if plan and out and not options.min_gpus:
         gpus = sum(len(set(host.gpus)) for host in plan.hosts)
         fix = f"give --min-gpus {gpus}" if gpus else "take those hosts off the list"
@@ -57,7 +57,7 @@ def only_victims_failed(fault: JobFault, plan: Plan, stragglers: list[int]) -> F
 
 
 def without_culprit(finding: Finding, plan: Plan, options: Options) -> Finding:
-    """Leaves its GPU out of the next plan, if --min-gpus allows that."""
+    """Leave the finding's GPU out of the next plan, if --min-gpus allows that."""
     gpus = sum(len(set(host.gpus)) for host in plan.hosts)
     is_allowed = finding.gpu and options.min_gpus and gpus > options.min_gpus and not options.strict
     return replace(finding, left_out=finding.hosts) if is_allowed else finding

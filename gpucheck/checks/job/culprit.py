@@ -1,4 +1,4 @@
-"""What a search for the culprit found, as findings."""
+"""Turns what a search for the culprit found into findings."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -51,6 +51,8 @@ SWITCHES = (
 
 @dataclass
 class Cure:
+    """The switch that cured a hang, if any did, and those that were tried."""
+
     switch: Switch | None = None
     tried: list[Switch] = field(default_factory=list)
 
@@ -65,7 +67,7 @@ class Cure:
 
 
 def describe_failure(proof: Proof, hosts: dict[str, Host]) -> Finding:
-    """Its hosts are those that saw the failure, who may all be victims."""
+    """Describe a failed test. The hosts named saw the failure, and may all be victims."""
     if wrong := [f for f in check_rows(proof.rows, proof.plan) if f.id == Cause.WRONG_VALUES]:
         return replace(wrong[0], summary="the collective gave wrong values")
     assert proof.fault is not None
@@ -125,4 +127,5 @@ def blame_slow(host: Host, uuid: str | None, slowness: Slowness, interface: str)
         f"Check its links, cables and switch ports: {on_host(host, look)}",
         gpu=label,
         left_out=[host.name],
+        subject="all-reduce",
     )

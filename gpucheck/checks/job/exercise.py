@@ -1,21 +1,22 @@
-"""What each GPU's exercise showed: speed beside its peers, state under load, and copies."""
+"""Judges preflight's work on the GPUs: their speeds, their state under load, and their copies."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
+from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
-from gpucheck.checks.host.gpu_health import COOLING, heat, throttled_by
-from gpucheck.checks.host.gpu_issue import GpuIssue
-from gpucheck.checks.host.gpu_peers import RESEAT
+from gpucheck.checks.host.gpu_health import heat, throttled_by
+from gpucheck.checks.host.gpu_issue import COOLING, RESEAT, GpuIssue
 from gpucheck.checks.peers import Card, cards, grouped
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host
-from gpucheck.model.findings import Finding
+from gpucheck.model.findings import Finding, Status
 from gpucheck.model.plan import Plan
 from gpucheck.model.policy import Policy, Thresholds
 from gpucheck.model.trial import Figures, Load, PeerCopy
+from gpucheck.planner.devices import visibility
 
 _SAMPLES_TO_BE_SUSTAINED = 3
 P2P_FIX = "Turn ACS off or boot with iommu=pt; until then, export NCCL_P2P_DISABLE=1"
@@ -38,7 +39,14 @@ _MEASURES = (
 )
 
 
+def _were_compared(host: Host, run: Run) -> Status:
+    are_timed = 0 < len(_timed([host])) == len(visibility(host.known).gpus)
+    return passed_if(are_timed and (host.name, Cause.SLOW_GPU) not in run.notes)
+
+
+@check("gpu-speed", _were_compared, Cause.SLOW_GPU)
 def check_speeds(hosts: list[Host], policy: Policy) -> Iterator[Finding]:
+    """In `preflight`, each GPU computes and copies about as fast as others of its model."""
     timed = _timed(hosts)
     for measure in _MEASURES:
         # The slot limits a copy from the host, and does nothing to the rest.
@@ -56,7 +64,7 @@ def check_speeds(hosts: list[Host], policy: Policy) -> Iterator[Finding]:
 def check_unmeasured(plan: Plan, hosts: list[Host], policy: Policy) -> Iterator[Finding]:
     if not (policy.expect.memory_gb_s or policy.expect.host_to_device_gb_s):
         return
-    timed = {(host.name, gpu.uuid) for host, gpu in _timed([one for one in hosts if one.facts])}
+    timed = {(host.name, gpu.uuid) for host, gpu in _timed([h for h in hosts if h.facts])}
     untimed = (host.name for host, uuid in plan.placements() if (host.name, uuid) not in timed)
     if names := list(dict.fromkeys(untimed)):
         summary = "the policy's GPU speeds cannot be judged, as a GPU was shared or not tested"
@@ -64,14 +72,23 @@ def check_unmeasured(plan: Plan, hosts: list[Host], policy: Policy) -> Iterator[
         yield Finding(Cause.SLOW_GPU, "unknown", names, summary, fix=fix)
 
 
+def _were_sampled(host: Host, run: Run) -> Status:
+    trials = [_figures(host, gpu) for gpu in visibility(host.known).gpus]
+    return passed_if(trials and all(figures and figures[0].load.samples for figures in trials))
+
+
+@check("gpu-load", _were_sampled)
 def check_loads(hosts: list[Host], thresholds: Thresholds) -> Iterator[Finding]:
+    """In `preflight`, no GPU overheats, throttles or slows its PCIe link under load."""
     for host, gpu in cards(hosts):
         if figures := _figures(host, gpu):
             issues = _under_load(gpu, figures[0].load, thresholds)
             yield from (issue.against(host, gpu) for issue in issues)
 
 
+@check("gpu-copies", lambda host, run: passed_if(host.peer_copies and host.peer_copies.copies))
 def check_peer_copies(host: Host) -> Iterator[Finding]:
+    """In `preflight`, direct copies between the host's planned GPUs arrive intact."""
     if (tested := host.peer_copies) is None:
         return
     bad = [copy for copy in tested.copies if copy.wrong != 0]
@@ -93,7 +110,7 @@ def check_peer_copies(host: Host) -> Iterator[Finding]:
 
 
 def _timed(hosts: list[Host]) -> list[Card]:
-    """One that another process shares has no speed of its own."""
+    """Give the GPUs whose speeds count: those that were timed with no other process on them."""
     return [(h, g) for h, g in cards(hosts) if _figures(h, g) and not g.process_ids]
 
 
@@ -106,9 +123,7 @@ def _figures(host: Host, gpu: Gpu) -> list[Figures]:
 
 
 def _slow_among(alike: list[Card], measure: _Measure, policy: Policy) -> Iterator[Finding]:
-    speeds = [
-        measure.pick([getattr(one, measure.field) for one in _figures(*card)]) for card in alike
-    ]
+    speeds = [measure.pick([getattr(f, measure.field) for f in _figures(*card)]) for card in alike]
     # Nothing makes a GPU too fast, so a high rank is safe, and still works if most are slow.
     peers = sorted(speeds)[3 * len(speeds) // 4]
     limits = policy.thresholds
@@ -119,7 +134,8 @@ def _slow_among(alike: list[Card], measure: _Measure, policy: Policy) -> Iterato
             wanted = f"the policy expects {expected:g}"
             wanted = wanted if speed < expected else f"its peers reach {peers:.4g}"
             predicate = f"{measure.words} at {speed:.4g} {measure.unit}; {wanted}"
-            yield GpuIssue(Cause.SLOW_GPU, "fail", predicate, "", measure.advice).against(host, gpu)
+            issue = GpuIssue(Cause.SLOW_GPU, "fail", predicate, "", measure.advice, measure.field)
+            yield issue.against(host, gpu)
 
 
 def _under_load(gpu: Gpu, load: Load, thresholds: Thresholds) -> Iterator[GpuIssue]:
@@ -129,7 +145,8 @@ def _under_load(gpu: Gpu, load: Load, thresholds: Thresholds) -> Iterator[GpuIss
         predicate = f"was slowed by {why or 'its hardware'} for {share} of the time under load"
         yield GpuIssue(Cause.GPU_THROTTLED, "fail", predicate, "", COOLING)
     elif why:
-        yield GpuIssue(Cause.GPU_THROTTLED, "warn", f"was slowed by {why} under load", "", COOLING)
+        predicate = f"was slowed by {why} under load"
+        yield GpuIssue(Cause.GPU_THROTTLED, "warn", predicate, "", COOLING, "under load")
     if load.hottest_c and gpu.temperature_c:
         yield from heat("core", (load.hottest_c, gpu.temperature_c[1]), thresholds)
     if load.pcie_generation and load.pcie_generation < (gpu.pcie_generation or 0):
@@ -137,11 +154,11 @@ def _under_load(gpu: Gpu, load: Load, thresholds: Thresholds) -> Iterator[GpuIss
             f"copies at PCIe generation {load.pcie_generation}, "
             f"where card and slot allow {gpu.pcie_generation}"
         )
-        yield GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
+        yield GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT, "generation")
 
 
 def _common_gpu(bad: list[PeerCopy], copies: list[PeerCopy]) -> str | None:
-    """The one GPU that is in every bad copy, if the others work without it."""
+    """Find the GPU that is in every bad copy, if the others work without it."""
     counts = Counter(uuid for copy in bad for uuid in (copy.source, copy.target))
     common = [uuid for uuid, count in counts.items() if count == len(bad)]
     if len(common) == 1 and any(common[0] not in (copy.source, copy.target) for copy in copies):

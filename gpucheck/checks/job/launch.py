@@ -1,4 +1,4 @@
-"""What went wrong in a GPU's trial or in a launched job."""
+"""Says what went wrong in a GPU's trial or in a launched job."""
 
 import re
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
@@ -15,6 +16,7 @@ from gpucheck.model.plan import Plan
 from gpucheck.model.sweep import Row
 from gpucheck.model.trial import Trial
 from gpucheck.model.units import counted, format_size
+from gpucheck.planner.devices import visibility
 
 # Where gpucheck's own job has a better fix than any job's log would give.
 _KNOWN_ERRORS = (
@@ -37,7 +39,14 @@ _KNOWN_ERRORS = (
 _WITHOUT_A_CAUSE = (Cause.MPI_DAEMON_DIED, Cause.RANK_DIED, Cause.RANK_FAILED, Cause.JOB_TIMEOUT)
 
 
+def _were_tried(host: Host, run: Run) -> Status:
+    passed = {trial.uuid for trial in host.trials if trial.passed}
+    return passed_if(passed and all(gpu.uuid in passed for gpu in visibility(host.known).gpus))
+
+
+@check("gpu-trial", _were_tried)
 def check_trial(host: Host, trial: Trial) -> Iterator[Finding]:
+    """Each GPU computes a known result, and runs NCCL on one rank."""
     if trial.passed:
         return
     label = host.gpu_label(trial.uuid)
@@ -82,11 +91,11 @@ def check_fault(fault: JobFault, plan: Plan, hosts: list[Host]) -> Finding:
 
 
 def _with_explanation(finding: Finding, fault: JobFault, plan: Plan) -> Finding:
-    """The watchdog knows best who failed first, and the job's output, why."""
+    """Take the cause from the job's output, unless it blames another host than the watchdog."""
     if (root := fault.explained) is None or finding.id not in _WITHOUT_A_CAUSE:
         return finding
     evidence = [*finding.evidence, f"its output suggests {root.id}: {root.summary}", *root.evidence]
-    named = [own.name for own in plan.hosts if {own.name, own.hostname} & {*root.hosts}]
+    named = [host.name for host in plan.hosts if {host.name, host.hostname} & {*root.hosts}]
     if root.alternatives or (named and fault.rank is not None and fault.hosts[0] not in named):
         return replace(finding, evidence=evidence)
     hosts = named if named and fault.rank is None else finding.hosts
@@ -126,11 +135,13 @@ def _describe_rank(rank: int, plan: Plan) -> str:
 
 
 def recognise(error: str) -> tuple[Cause, str] | None:
+    """Give the cause and the fix of an exception that a rank or a trial reported, if known."""
     from gpucheck.explain import catalogue
-    from gpucheck.explain.advice import ADVICE
 
-    own = [(cause, fix) for pattern, cause, fix in _KNOWN_ERRORS if re.search(pattern, error)]
+    for pattern, cause, fix in _KNOWN_ERRORS:
+        if re.search(pattern, error):
+            return cause, fix
     for signature, _ in catalogue.match(error.encode(errors="replace")):
         if signature.cause and signature.role in ("cause", "likely"):
-            own.append((signature.cause, ADVICE[signature.cause].fix))
-    return own[0] if own else None
+            return signature.cause, signature.cause.about.fix
+    return None

@@ -1,4 +1,4 @@
-"""Is this number good? The peak against the links, the transport, and the user's gates."""
+"""Judges a benchmark's bandwidth against its links, its transport and the user's gates."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -29,7 +29,7 @@ def require_judgeable(gates: Gates, sweep: Sweep, plan: Plan) -> None:
 
 
 def mpi_transports(plan: Plan) -> set[str]:
-    """The launch allows MPI no others."""
+    """Give the transports that MPI used. The launch allows it only these two."""
     within = {"shared memory" for host in plan.hosts if host.ranks > 1}
     return within | ({"sockets"} if len(plan.hosts) > 1 else set())
 
@@ -55,7 +55,8 @@ def check_gates(rows: list[Row], performance: Performance, gates: Gates) -> Iter
         }
         for gate in (gate for gate, least_gb_s in asked.items() if least_gb_s is not None):
             summary = f"{gate} cannot be judged: with one rank, no link was measured"
-            yield Finding(Cause.LOW_BANDWIDTH, "unknown", [], summary, fix="Use two ranks or more")
+            fix = "Use two ranks or more"
+            yield Finding(Cause.LOW_BANDWIDTH, "unknown", [], summary, fix=fix, subject=gate)
         return
     fix = f"Start with the slowest link, {link.name}" if link.gb_s else ""
     fix = fix or "Run again on fewer hosts or GPUs, to find the slow one"
@@ -65,7 +66,8 @@ def check_gates(rows: list[Row], performance: Performance, gates: Gates) -> Iter
             f"the average bus bandwidth is {average_gb_s:.3g} GB/s; "
             f"NCCL_TESTS_MIN_BW asks for 90% of {least_gb_s:g}"
         )
-        yield _gate(average_gb_s >= _MIN_BW_ALLOWANCE * least_gb_s, summary, fix)
+        is_met = average_gb_s >= _MIN_BW_ALLOWANCE * least_gb_s
+        yield _gate("NCCL_TESTS_MIN_BW", is_met, summary, fix)
     if gates.min_busbw_gb_s is None:
         return
     largest_bytes = {row.case: row.size_bytes for row in rows}  # sizes only rise
@@ -77,7 +79,7 @@ def check_gates(rows: list[Row], performance: Performance, gates: Gates) -> Iter
     )
     if not performance.reached_peak:
         fix = "Raise -e first: this sweep is too small to reach a peak"
-    yield _gate(worst.busbw_gb_s >= gates.min_busbw_gb_s, summary, fix)
+    yield _gate("--min-busbw", worst.busbw_gb_s >= gates.min_busbw_gb_s, summary, fix)
 
 
 def check_transport(
@@ -101,7 +103,7 @@ def check_transport(
         "warn",
         list(ports),
         "NCCL used TCP sockets, although every host has an active RDMA port",
-        [f"{name}: {', '.join(own)}" for name, own in list(ports.items())[:4]],
+        [f"{name}: {', '.join(active)}" for name, active in list(ports.items())[:4]],
         f"unset {' '.join(settings)}"
         if settings
         else "Install rdma-core and expose /dev/infiniband, until this lists the ports: "
@@ -109,10 +111,10 @@ def check_transport(
     )
 
 
-def _gate(is_met: bool, summary: str, fix: str) -> Finding:
+def _gate(name: str, is_met: bool, summary: str, fix: str) -> Finding:
     if is_met:
-        return Finding(Cause.LOW_BANDWIDTH, "pass", [], summary)
-    return Finding(Cause.LOW_BANDWIDTH, "fail", [], summary, fix=fix)
+        return Finding(Cause.LOW_BANDWIDTH, "pass", [], summary, subject=name)
+    return Finding(Cause.LOW_BANDWIDTH, "fail", [], summary, fix=fix, subject=name)
 
 
 def _has_levelled_off(rows: list[Row]) -> bool:

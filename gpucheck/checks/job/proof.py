@@ -1,4 +1,4 @@
-"""What the figures of preflight's own all-reduce amount to."""
+"""Judges the bandwidth of preflight's all-reduce."""
 
 from collections.abc import Iterator
 
@@ -57,7 +57,7 @@ def check_bandwidth(performance: Performance | None, policy: Policy) -> Iterator
 
 
 def _ceiling_share(performance: Performance) -> float | None:
-    """None over sockets, where the processor is the limit and a virtual NIC's rate is made up."""
+    """Give the share of the link's rate that was reached. Over sockets, the CPU is the limit."""
     link = performance.slowest_link
     if link is None or not link.gb_s or "sockets" in performance.transports:
         return None

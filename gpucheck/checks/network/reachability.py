@@ -1,4 +1,4 @@
-"""What the TCP tests say about each network, and about the hosts that fail on it."""
+"""Judges what the TCP tests say about each network, and about the hosts that fail on it."""
 
 from collections.abc import Iterator
 
@@ -36,13 +36,14 @@ def check_networks(
                 f"{network.name} connects no two hosts; left to choose, NCCL or MPI can hang",
                 _describe([test for test in network.tests if test.outcome != "ok"], network)[:1],
                 f"Give other jobs the plan's NCCL_SOCKET_IFNAME, which selects {chosen.name}",
+                subject=network.name,
             )
 
 
 def failing_hosts(
     network: Network, hosts: list[Host], status: Status, *, leave_out: bool
 ) -> Iterator[Finding]:
-    """A finding for each host that fails against hosts which work with each other."""
+    """Give a finding for each host that fails against hosts which work with each other."""
     working = set(working_hosts(network))
     tests_by_suspect: dict[str, list[PathTest]] = {
         name: [] for name in network.endpoints if name not in working
@@ -68,20 +69,21 @@ def failing_hosts(
             _describe(failed, network),
             fix,
             left_out=[host.name] if leave_out else [],
+            subject=network.name,
         )
 
 
 def dead_network(network: Network, hosts: list[Host]) -> Finding:
-    """No two hosts work, so there is no good host to compare with."""
+    """Describe a network on which no two hosts connect, so none can be compared with."""
     members = [host for host in hosts if host.name in network.endpoints]
     reached = {test.target for test in network.tests if test.outcome == "ok"}
     blamed = [host for host in members if host.name not in reached] or members
     cause, symptom, fix = _diagnose(blamed[0], network, network.tests)
-    failed = [test for test in network.tests if test.outcome != "ok"]
+    evidence = _describe([test for test in network.tests if test.outcome != "ok"], network)
     # Between two hosts, one's outgoing filter looks just like the other's incoming one.
     names = list(dict.fromkeys(host.name for host in blamed + members * (len(members) == 2)))
     summary = f"on {network.name}, {symptom}"
-    return Finding(cause, "fail", names, summary, _describe(failed, network), fix)
+    return Finding(cause, "fail", names, summary, evidence, fix, subject=network.name)
 
 
 def check_routes(network: Network, hosts: list[Host]) -> Iterator[Finding]:
@@ -106,6 +108,7 @@ def check_routes(network: Network, hosts: list[Host]) -> Iterator[Finding]:
                 f"{planned.interface} is planned, but the route sends through {taken.name}",
                 [f"connections left from {detours[host.name]}, not {planned.address}"],
                 on_host(host, f"sudo ip route replace {route}"),
+                subject=network.name,
             )
 
 
@@ -116,7 +119,7 @@ def describe_nics(host: Host) -> str:
 
 def _no_network(networks: list[Network], hosts: list[Host]) -> Finding:
     if networks:
-        return dead_network(max(networks, key=lambda one: listed_on(one, hosts)), hosts)
+        return dead_network(max(networks, key=lambda net: listed_on(net, hosts)), hosts)
     return Finding(
         Cause.NETWORK_UNREACHABLE,
         "fail",
@@ -142,8 +145,8 @@ def _absent_hosts(network: Network, hosts: list[Host]) -> Iterator[Finding]:
 
 
 def _diagnose(host: Host, network: Network, tests: list[PathTest]) -> tuple[Cause, str, str]:
-    own = network.endpoints[host.name]
-    nic = next(nic for nic in host.known.nics if nic.name == own.interface)
+    interface = network.endpoints[host.name].interface
+    nic = next(nic for nic in host.known.nics if nic.name == interface)
     peer = next(end.address for name, end in network.endpoints.items() if name != host.name)
     outcomes = {test.outcome for test in tests}
     if "stalled" in outcomes:

@@ -1,4 +1,4 @@
-"""What timed TCP says about each network. These only warn: the job may travel over RDMA."""
+"""Judges timed TCP on each network. These findings only warn, as the job may use RDMA."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,7 @@ def slow_on_network(host: Host, network: Network, slowness: Slowness) -> Finding
         f"on {network.name}, TCP with this host is slow",
         [f"at best {slowness.best:.3g} Gb/s; other hosts reach {slowness.usual:.3g} or more"],
         f"Check its cable and switch port: {look}",
+        subject=network.name,
     )
 
 
@@ -35,14 +36,15 @@ def slow_links(what: str, pairs: dict[tuple[str, str], Slowness], unit: str) -> 
                 for (a, b), s in pairs.items()
             ][:4],
             "Check the links between their switches; --html shows a map",
+            subject=what,
         )
 
 
 def check_slow_networks(networks: list[Network], slow_ratio: float) -> Iterator[Finding]:
-    """A note, since a management network is slower by design."""
+    """Only note a slow network, since a management network is slower by design."""
     speeds = {n.name: max(hop.link_gbit_s for hop in n.hops) for n in networks if n.hops}
     fastest = max(speeds, key=speeds.__getitem__, default="")
     for name, gbit_s in speeds.items():
         if gbit_s < slow_ratio * speeds[fastest]:
             summary = f"{name} carries {gbit_s:.3g} Gb/s; {fastest}, {speeds[fastest]:.3g} or more"
-            yield Finding(Cause.SLOW_NETWORK, "skip", [], summary)
+            yield Finding(Cause.SLOW_NETWORK, "skip", [], summary, subject=name)

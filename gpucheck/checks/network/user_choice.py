@@ -1,4 +1,4 @@
-"""The interface that the user chose is kept or refused, never replaced."""
+"""Checks the interface that the user chose. It is kept or refused, and never replaced."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ from gpucheck.planner.user_choice import chosen_nics
 def check_selection(
     choice: InterfaceChoice, hosts: list[Host], shared: set[str]
 ) -> Iterator[Finding]:
-    """What can be refused without dialling."""
+    """Refuse a choice that selects no NIC, or an address that no peer could reach."""
     fix = _let_gpucheck_choose(choice)
     selected = {host.name: chosen_nics(choice, host) for host in hosts}
     if lacking := [host for host in hosts if not selected[host.name]]:

@@ -1,0 +1,67 @@
+"""Works out each check's status on each host, for the report's `checks`."""
+
+from collections import Counter, defaultdict
+
+from gpucheck.checks.check import Run
+from gpucheck.checks.peers import cards
+from gpucheck.checks.registry import ACROSS_HOSTS, CHECKS, CONTACT, JOB, OF_EACH_HOST
+from gpucheck.model.causes import REQUEST
+from gpucheck.model.findings import Finding, Status, worst
+from gpucheck.model.options import Options
+from gpucheck.model.report import EXIT_INTERRUPTED, Report
+from gpucheck.planner.devices import choose_backend, usable_gpus
+from gpucheck.planner.paths import working_hosts
+
+_CHECK_OF_CAUSE = {cause: check.name for check in CHECKS for cause in check.causes}
+_ON_FACTS = {check.name for check in OF_EACH_HOST} | {check.name for check in ACROSS_HOSTS}
+
+
+def check_statuses(report: Report, options: Options) -> dict[str, dict[str, Status]]:
+    """Give the statuses by host, and then by check. What was not seen is never a pass."""
+    run, found = _run_of(report, options), _statuses_found(report.findings)
+    statuses: dict[str, dict[str, Status]] = {host.name: {} for host in report.hosts}
+    for host in report.hosts:
+        for check in CHECKS:
+            status: Status = "unknown"
+            if host.slots == 0:  # the host list leaves it out
+                status = "skip"
+            elif host.facts or check is CONTACT:
+                status = check.coverage(host, run)
+                if status == "pass":
+                    # An interrupt may have come between a measurement and its verdict.
+                    is_cut_short = report.exit_code == EXIT_INTERRUPTED
+                    status = "unknown" if is_cut_short else worst(found[None, check.name], "pass")
+                status = worst(found.get((host.name, check.name), []), status)
+            statuses[host.name][check.name] = status
+    return statuses
+
+
+def _statuses_found(findings: list[Finding]) -> defaultdict[tuple[str | None, str], set[Status]]:
+    """Group the problems by host and check. The host is None for a problem that names none."""
+    found: defaultdict[tuple[str | None, str], set[Status]] = defaultdict(set)
+    for finding in findings:
+        # A request that cannot be met says nothing of a host's health.
+        if (finding.is_problem or finding.ignored) and finding.id.about.topic != REQUEST:
+            check = finding.check or _CHECK_OF_CAUSE.get(finding.id, JOB.name)
+            for name in finding.hosts:
+                found[name, check].add(finding.status)
+            if not finding.hosts:  # such a failure neither blames a host nor clears it
+                found[None, check].add("unknown" if finding.status == "fail" else finding.status)
+    return found
+
+
+def _run_of(report: Report, options: Options) -> Run:
+    read, findings = [host for host in report.hosts if host.facts], report.findings
+    timed = ({hop.target for hop in network.hops} for network in report.networks)
+    return Run(
+        report=report,
+        options=options,
+        read=read,
+        uses_nccl=choose_backend(read, options) == "nccl",
+        gpu_models=Counter(gpu.name for _, gpu in cards(read)),
+        fit=set(usable_gpus(read, (found for found in findings if found.check in _ON_FACTS))),
+        connected={name for network in report.networks for name in working_hosts(network)},
+        timed={name for names in timed if len(names) > 2 for name in names},
+        planned={host.name for host in report.plan.hosts} if report.plan else set(),
+        notes={(name, f.id) for f in findings if f.status == "skip" for name in f.hosts},
+    )
