@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import pytest
+
 REPOSITORY = Path(__file__).parent.parent
 GPUCHECK = [sys.executable, "-m", "gpucheck"]
 SITE_MPIRUN = "/usr/bin/mpirun"
+OPEN_MPI_4 = ["--mpirun", SITE_MPIRUN]
+both_mpis = pytest.mark.parametrize("mpi", [[], OPEN_MPI_4], ids=["5", "4"])
 # Tests run side by side, and a rank that spins would starve its own peer.
 YIELDING = "OMPI_MCA_mpi_yield_when_idle"
 _TEST_ENV = {"GITHUB_ACTIONS": "", YIELDING: "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -41,7 +45,7 @@ class Result:
 
     @property
     def problems_but_memlock(self):
-        """Where there are RDMA ports: a test cannot lift its machine's own limit."""
+        """For hosts with RDMA ports, since a test cannot raise this machine's memlock limit."""
         return {problem for problem in self.problems if problem[0] != "memlock-limit"}
 
     def finding(self, cause):

@@ -11,7 +11,8 @@ from tests.running import REPOSITORY, finish
 COMMITTER = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wheel", pytest.param("git", marks=pytest.mark.repeat)])
 def test_the_main_job_runs(tmp_path, kind):
     def run(*command):
         subprocess.run(command, cwd=source, check=True, capture_output=True)

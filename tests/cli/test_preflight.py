@@ -34,7 +34,7 @@ def file_flags(folder):
 
 def metrics(folder):
     families = text_string_to_metric_families((folder / "prometheus").read_text())
-    return {(s.name, *s.labels.values()): s.value for one in families for s in one.samples}
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
 def test_no_gpu_fails_the_gate_and_every_file_is_still_written(tmp_path):

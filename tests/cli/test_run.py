@@ -45,7 +45,7 @@ def test_the_culprit_is_named_before_a_victim_that_exits_sooner():
     culprit = "sleep 2; echo 'OSError: [Errno 24] Too many open files' >&2; exit 3"
     result = run(f"if [ $RANK = 0 ]; then {victim}; else {culprit}; fi", "--json")
     assert (result.exit_code, result.report["run"]["failed_rank"]) == (3, 1)
-    assert [own["id"] for own in result.report["findings"][:2]] == [
+    assert [finding["id"] for finding in result.report["findings"][:2]] == [
         "open-files-limit",
         "rank-failed",
     ]
@@ -83,7 +83,7 @@ def test_a_job_that_mpirun_cut_short_has_not_passed():
     job = running.start("run", "--", "sh", "-c", script, env=NO_GPU)
     assert [job.stdout.readline(), job.stdout.readline()] == ["up\n"] * 2
     children = psutil.Process(job.pid).children(recursive=True)
-    next(own for own in children if own.name() == "prterun").terminate()
+    next(child for child in children if child.name() == "prterun").terminate()
     assert running.finish(job).exit_code == 1
 
 

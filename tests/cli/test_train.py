@@ -32,7 +32,7 @@ def train(config, *flags):
 def outcome(result):
     assert result.exit_code == 0
     training = result.report["training"]
-    rounds = [(one["clients"], one["clock_s"]) for one in training["history"]]
+    rounds = [(entry["clients"], entry["clock_s"]) for entry in training["history"]]
     model = safetensors.numpy.load_file(Path(training["output_dir"], "model.safetensors"))
     return rounds, np.concatenate([model[name].ravel() for name in sorted(model)])
 
@@ -141,7 +141,7 @@ def test_a_device_that_breaks_later_is_replaced_and_its_client_named(tmp_path):
     training, first = result.report["training"], result.report["findings"][0]
     assert (result.exit_code, training["restarts"], result.planned("ranks")) == (0, 1, [1])
     assert " of round 3 failed on rank 1 (CPUs): RuntimeError: cuDNN" in first["summary"]
-    assert [one["failed"] for one in training["history"]] == [0] * 12
+    assert [entry["failed"] for entry in training["history"]] == [0] * 12
 
 
 def test_mistakes_and_missing_files_are_refused_before_launch(tmp_path):

@@ -28,8 +28,8 @@ static inline void hang(void) {
 
 /* In a list such as "hot+x8". */
 static inline int has_word(const char *words, const char *word) {
-    char all[256], one[64];
+    char all[256], wanted[64];
     snprintf(all, sizeof all, "+%s+", words ?: "");
-    snprintf(one, sizeof one, "+%s+", word);
-    return strstr(all, one) != NULL;
+    snprintf(wanted, sizeof wanted, "+%s+", word);
+    return strstr(all, wanted) != NULL;
 }

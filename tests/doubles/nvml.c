@@ -159,6 +159,6 @@ int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, void *info) {
     return IF_DATACENTRE(gpu);
 }
 int nvmlDeviceValidateInforom(Gpu *gpu) { return has(gpu, "inforom") ? 14 : IF_DATACENTRE(gpu); }
-int nvmlDeviceGetP2PStatus(Gpu *one, Gpu *other, int kind, int *status) {
-    return *status = has(one, "geforce") ? 2 : 0, OK;
+int nvmlDeviceGetP2PStatus(Gpu *gpu, Gpu *other, int kind, int *status) {
+    return *status = has(gpu, "geforce") ? 2 : 0, OK;
 }

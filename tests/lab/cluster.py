@@ -18,6 +18,11 @@ from tests import running
 from tests.doubles.build import SITE
 
 BUSES = (0x02, 0x03, 0x82, 0x83, 0x84, 0x85, 0xA1, 0xA2)
+_FIND_TEMPORARY_FILES = "find /dev/shm /run/tmp -mindepth 1"
+
+
+def _run_as_admin(place, command):
+    subprocess.run(["lab-admin", place, command], check=True)
 
 
 class Lab:
@@ -26,19 +31,38 @@ class Lab:
         self.hosts = os.environ["LAB_HOSTS"].split()
         self.hostfile = Path(os.environ["LAB_HOSTFILE"])
         self.flags = []
-        self._own_pids = set(psutil.pids())
-        # The machine's own GPUs, if it has any, must not show in the lab.
+        self._earlier_pids = set(psutil.pids())
+        self._admin_mark = self.folder / "changed-by-admin"
+
+    def hide_real_hardware(self):
+        """Gives each host a PCI bus and a kernel log, so that this machine's GPUs do not show."""
         for host in self.hosts:
             self._add_pci_device(host, "0000:00:00.0", "0x8086", "0x060000", "host-bridge")
             self.log_in_kernel(host, "Linux version 6")
-            self.admin(
+            _run_as_admin(
                 host,
                 f"mount --bind {self._pci(host)} /sys/bus/pci/devices; "
-                f"test ! -e /dev/kmsg || mount --bind {self._own(host, 'kmsg')} /dev/kmsg",
+                f"test ! -e /dev/kmsg || mount --bind {self._host_file(host, 'kmsg')} /dev/kmsg",
             )
 
     def admin(self, place, command):
-        subprocess.run(["lab-admin", place, command], check=True)
+        """Changes a host or a switch with a shell command. The next test gets a new lab."""
+        self._admin_mark.touch()
+        _run_as_admin(place, command)
+
+    @property
+    def was_changed_by_admin(self):
+        return self._admin_mark.exists()
+
+    def inspect(self, place, command):
+        """The output of a shell command that changes nothing on the host or switch."""
+        output = self.folder / "inspected"
+        _run_as_admin(place, f"{{ {command}; }} >{output}")
+        return output.read_text()
+
+    def empty_temporary_folders(self):
+        for host in self.hosts:
+            _run_as_admin(host, f"{_FIND_TEMPORARY_FILES} -delete")
 
     def drop_incoming(self, host, match=""):
         chain = "add chain inet lab in { type filter hook input priority 0; }"
@@ -53,7 +77,7 @@ class Lab:
     def give_gpus(
         self, host, faults, *, nccl=23207, init_status=0, capability=86, name="NVIDIA TITAN Xp"
     ):
-        """A card for each word of `faults` (see the doubles); gives the UUIDs of the ok ones."""
+        """Adds a GPU for each word of `faults` (see the doubles). Returns the healthy UUIDs."""
         lines, healthy = [f"{init_status} 13000"], []
         for bus, fault in zip(BUSES, faults.split(), strict=False):
             # With zero bytes, which CuPy's own copy of a UUID would stop at.
@@ -68,8 +92,8 @@ class Lab:
         return healthy
 
     def give_rdma_port(self, host, state="4: ACTIVE", rate="200 Gb/sec (4X HDR)", device="mlx5_0"):
-        """Gives the port's folder, which a test may go on changing."""
-        devices = self._own(host, "infiniband")
+        """Adds a port, and returns its sysfs folder, which a test may go on changing."""
+        devices = self._host_file(host, "infiniband")
         if not devices.exists():
             devices.mkdir()
             self._add_folder(host, "/sys/class", "infiniband", keep="net")
@@ -90,32 +114,32 @@ class Lab:
         return port
 
     def log_in_kernel(self, host, message, age_s=60):
-        """On a machine with no /dev/kmsg, the hosts' journalctl shows the same."""
+        """Adds a line to the host's /dev/kmsg, if this machine has one, and to its journal."""
         microseconds = int(max(0, time.monotonic() - age_s) * 1e6)
-        with self._own(host, "kmsg").open("a") as log:
+        with self._host_file(host, "kmsg").open("a") as log:
             log.write(f"4,1,{microseconds},-;{message}\n SUBSYSTEM=pci\n")
-        with self._own(host, "journal").open("a") as log:
+        with self._host_file(host, "journal").open("a") as log:
             entry = {"__MONOTONIC_TIMESTAMP": str(microseconds), "MESSAGE": message}
             log.write(json.dumps(entry) + "\n")
-        journalctl = self._own(host, "bin/journalctl")
-        journalctl.write_text(f"#!/bin/sh\ncat {self._own(host, 'journal')}")
+        journalctl = self._host_file(host, "bin/journalctl")
+        journalctl.write_text(f"#!/bin/sh\ncat {self._host_file(host, 'journal')}")
         journalctl.chmod(0o755)
 
     def close_kernel_log(self, host, *files):
         for name in files:
-            self._own(host, name).write_text("")
+            self._host_file(host, name).write_text("")
 
     def set_virtual(self, host, is_virtual):
         flags = Path("/proc/cpuinfo").read_text().replace(" hypervisor", "")
         flags += "flags\t: fpu\n"
         if is_virtual:
             flags = re.sub("(?m)^flags.*", r"\g<0> hypervisor", flags)
-        self._own(host, "cpuinfo").write_text(flags)
-        self.admin(host, f"mount --bind {self._own(host, 'cpuinfo')} /proc/cpuinfo")
+        self._host_file(host, "cpuinfo").write_text(flags)
+        self.admin(host, f"mount --bind {self._host_file(host, 'cpuinfo')} /proc/cpuinfo")
 
     def put_behind_bridge(self, host, *, acs, iommu):
         """Moves the host's first GPU below a PCIe switch."""
-        bridge, address = self._own(host, "pci0000:00/0000:01:00.0"), "0000:02:00.0"
+        bridge, address = self._host_file(host, "pci0000:00/0000:01:00.0"), "0000:02:00.0"
         bridge.mkdir(parents=True)
         # Two extended capabilities: error reporting, which links to ACS.
         config = bytearray(4096)
@@ -149,7 +173,7 @@ class Lab:
         return running.finish(self.start(*arguments, **settings))
 
     def preflight(self, *flags, policy=""):
-        """The NCCL double runs at a CPU's speed, so it is not held to NVLink's or PCIe's."""
+        """Runs the quick level, without holding the NCCL double to NVLink's or PCIe's speed."""
         path = self.folder / "policy.toml"
         path.write_text(f"thresholds.ceiling_ratio = 0\n{policy}")
         over_sockets = {"NCCL_DOUBLE_VIA": "NET/Socket/0"}
@@ -179,24 +203,23 @@ class Lab:
         raise AssertionError(f"no {word} on {host}")
 
     def assert_no_process(self):
-        """sshd aside, which on a host that was cut off waits for its own timeout."""
+        """Ignores sshd, which on a host that was cut off lives until its timeout."""
         deadline = time.monotonic() + 2
         while (left := self._processes()) and time.monotonic() < deadline:
             time.sleep(0.05)
-        assert [process.info["cmdline"] for process in left] == []
+        assert not left, f"still running: {[process.info['cmdline'] for process in left]}"
 
     def assert_clean(self):
         self.assert_no_process()
         for host in self.hosts:
-            self.admin(
-                host, 'left=$(find /dev/shm /run/tmp -mindepth 1); echo $left; test -z "$left"'
-            )
+            left = self.inspect(host, _FIND_TEMPORARY_FILES)
+            assert not left, f"left on {host}:\n{left}"
 
     def _processes(self):
         return [
             process
             for process in psutil.process_iter(["cmdline", "name"])
-            if process.pid not in self._own_pids
+            if process.pid not in self._earlier_pids
             and process.info["cmdline"]
             and not process.info["name"].startswith("sshd")
         ]
@@ -208,14 +231,14 @@ class Lab:
             return None
         return next(h for h in self.hosts if Path("/run/netns", h).stat().st_ino == namespace)
 
-    def _own(self, host, name):
+    def _host_file(self, host, name):
         return self.folder / "host" / host / name
 
     def _pci(self, host):
-        return self._own(host, "pci")
+        return self._host_file(host, "pci")
 
     def _add_folder(self, host, parent, name, keep):
-        """The machine's own folder must not change, so the host gets a copy of what it needs."""
+        """Adds `name` to `parent` on one host, by mounting a copy with the entries in `keep`."""
         copy = f"/run/lab/{host}-{Path(parent).name}"
         self.admin(
             host,

@@ -27,8 +27,9 @@
 #             subnet and a container bridge. The hostfile lists data addresses with max-slots=1.
 #
 # Settings: LAB_N (hosts, default 4, at most 240; seed is always 4), LAB_RATE (100mbit),
-#   LAB_TIMEOUT (seconds for COMMAND, 600; status 124), LAB_KEX (curve25519-sha256, which is
-#   cheap), LAB_SSHD (path of an sshd), LAB_CACHE (where to unpack one; default DIR/cache).
+#   LAB_TIMEOUT (seconds for COMMAND, 600, or 0 for no limit; status 124),
+#   LAB_KEX (curve25519-sha256, which is cheap), LAB_SSHD (path of an sshd), LAB_CACHE (where to
+#   unpack one; default DIR/cache).
 # Needs bash, iproute2, util-linux >= 2.38 and the OpenSSH client. Without an installed sshd,
 # Debian 12's openssh-server is unpacked, not installed. Runs as root, or as any user where
 # unprivileged user namespaces are allowed. ~/.ssh and /etc/ssh are neither used nor changed.
@@ -59,12 +60,14 @@ if [[ ${1-} != --inside ]]; then
     LAB_SSHD=${LAB_SSHD:-$(command -v sshd || true)}
     if [[ -z $LAB_SSHD ]]; then
         cache=$(realpath -m "${LAB_CACHE:-$D/cache}")
+        mkdir -p "$cache"
+        exec 8>"$cache/lock" && flock 8 # labs that start together may share the cache
         if [[ ! -x $cache/usr/sbin/sshd ]]; then
-            mkdir -p "$cache"
             (cd "$cache" && apt-get download -qq openssh-server libwrap0 &&
                 for deb in *.deb; do dpkg -x "$deb" .; done) >"$D/log/unpack" 2>&1 ||
                 die "no sshd, and unpacking one failed (apt-get update?): see $D/log/unpack"
         fi
+        exec 8>&-
         LAB_SSHD=$cache/usr/sbin/sshd LAB_LIBS=$cache/usr/lib/$(uname -m)-linux-gnu
     fi
 

@@ -8,7 +8,7 @@ ON_DATA = ("--allow-cpu", "--interface", "data0")
 
 
 def equip(lab, *cards):
-    return [lab.give_gpus(host, own) for host, own in zip(lab.hosts, cards, strict=True)]
+    return [lab.give_gpus(host, faults) for host, faults in zip(lab.hosts, cards, strict=True)]
 
 
 def failures(result):
@@ -21,7 +21,7 @@ def failures(result):
     "place",
     [
         pytest.param(2, marks=pytest.mark.lab("slow")),
-        pytest.param(0, marks=pytest.mark.lab("slow", hosts=16)),
+        pytest.param(0, marks=[pytest.mark.lab("slow", hosts=16), pytest.mark.repeat]),
     ],
     ids=["third-of-4", "first-of-16"],
 )
@@ -34,6 +34,7 @@ def test_a_shaped_host_is_named_alone(lab, place):
     lab.assert_clean()
 
 
+@pytest.mark.repeat
 @pytest.mark.lab("slow")
 def test_two_shaped_hosts_of_four_on_open_mpi_4(lab):
     lab.shape("node2", "data0", "100mbit")
@@ -61,8 +62,16 @@ def test_a_host_that_drops_large_packets(lab):
 @pytest.mark.parametrize(
     ("cards", "host"),
     [
-        pytest.param(("ok", "ok taints", "ok"), "node2", marks=pytest.mark.lab("plain", hosts=3)),
-        pytest.param(("ok taints ok",), "node1", marks=pytest.mark.lab("plain", hosts=1)),
+        pytest.param(
+            ("ok", "ok taints", "ok"),
+            "node2",
+            marks=[pytest.mark.lab("plain", hosts=3), pytest.mark.repeat],
+        ),
+        pytest.param(
+            ("ok taints ok",),
+            "node1",
+            marks=[pytest.mark.lab("plain", hosts=1), pytest.mark.repeat],
+        ),
         pytest.param(("ok", "ok taints"), "node2", marks=pytest.mark.lab("plain", hosts=2)),
     ],
     ids=["3-hosts", "1-host", "2-hosts"],

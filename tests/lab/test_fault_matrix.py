@@ -68,11 +68,11 @@ def test_a_different_fault_in_each_gpu(lab, faults):
     expected = set()
     for position, host in enumerate(lab.hosts):
         # node1 is healthy, as are the GPUs that fill the other hosts up to the same number.
-        own = list(faults)[position - 1 :: 3] if position else []
-        cards = own + ["ok"] * (-(-len(faults) // 3) - len(own))
+        sick = list(faults)[position - 1 :: 3] if position else []
+        cards = sick + ["ok"] * (-(-len(faults) // 3) - len(sick))
         lab.give_gpus(host, " ".join(f"nvswitch+{card}" for card in cards))
         expected |= {
-            (*faults[f], host, f"0000:{bus:02x}:00.0") for f, bus in zip(own, BUSES, strict=False)
+            (*faults[f], host, f"0000:{bus:02x}:00.0") for f, bus in zip(sick, BUSES, strict=False)
         }
     result = lab.preflight() if faults is SHOWN_BY_WORK else lab.run("probe")
     problems = [f for f in result.report["findings"] if f["status"] in ("fail", "warn", "unknown")]

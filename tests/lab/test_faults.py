@@ -4,10 +4,9 @@ import signal
 
 import pytest
 
-from tests.running import SITE_MPIRUN, finish
+from tests.running import OPEN_MPI_4, both_mpis, finish
 
 pytestmark = pytest.mark.lab("plain", hosts=3)
-both_mpis = pytest.mark.parametrize("mpi", [[], ["--mpirun", SITE_MPIRUN]], ids=["5", "4"])
 RANK = "gpucheck.runtime.rank"
 
 
@@ -27,8 +26,15 @@ def assert_ends_with(lab, job, problem, exit_code=1):
     lab.assert_clean()
 
 
-@both_mpis
-@pytest.mark.parametrize("host", ["node1", "node3"])
+@pytest.mark.parametrize(
+    ("host", "mpi"),
+    [
+        pytest.param("node1", [], id="node1-5"),
+        pytest.param("node1", OPEN_MPI_4, id="node1-4", marks=pytest.mark.repeat),
+        pytest.param("node3", [], id="node3-5", marks=pytest.mark.repeat),
+        pytest.param("node3", OPEN_MPI_4, id="node3-4"),
+    ],
+)
 def test_a_killed_rank(lab, mpi, host):
     job = start_long_job(lab, *mpi)
     lab.process_on(host, RANK).kill()
@@ -46,7 +52,7 @@ def test_a_stopped_rank(lab, mpi):
     ("mpi", "daemon", "host"),
     [
         ([], "prted", "node3"),
-        (["--mpirun", SITE_MPIRUN], "orted", "node3"),
+        (OPEN_MPI_4, "orted", "node3"),
         ([], "prterun", "node1"),
     ],
     ids=["5", "4", "mpirun"],

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.running import REPOSITORY, SITE_MPIRUN, gpucheck
+from tests.running import REPOSITORY, SITE_MPIRUN, both_mpis, gpucheck
 
 SMALL = ("-b", "1K", "-e", "1K")
 pytestmark = pytest.mark.lab("plain", hosts=3)
@@ -66,7 +66,7 @@ def test_two_names_with_different_slots_are_ambiguous(lab):
     lab.assert_clean()
 
 
-@pytest.mark.parametrize("mpi", [[], ["--mpirun", SITE_MPIRUN]], ids=["5", "4"])
+@both_mpis
 def test_hosts_that_share_a_hostname_stay_apart(lab, mpi):
     for host in lab.hosts:
         lab.admin(host, "hostname clone")
@@ -139,7 +139,7 @@ def test_one_cpu_host_does_not_stand_in_for_a_cluster_that_was_not_read(lab):
     lab.run("allreduce", *SMALL, "--backend", "mpi").assert_passed(rows=1)
 
 
-@pytest.mark.parametrize("mpi", [[], ["--mpirun", SITE_MPIRUN]], ids=["5", "4"])
+@both_mpis
 def test_another_mpis_settings_and_libraries_do_no_harm(lab, mpi):
     (lab.folder / "home/.openmpi").mkdir()
     (lab.folder / "home/.openmpi/mca-params.conf").write_text(

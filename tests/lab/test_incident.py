@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.running import SITE_MPIRUN
+from tests.running import SITE_MPIRUN, both_mpis
 
 pytestmark = pytest.mark.lab("seed")
 
@@ -15,7 +15,6 @@ HOSTS = ("sniper", "slark", "clinkz", "mirana")
 NETWORK_WARNINGS = {("route-mismatch", "slark"), ("wrong-interface", *HOSTS)}
 HEALTHY = ("ok ok ok", "ok ok", "ok ok ok", "ok ok")
 WITH_LOST = ("ok lost ok ok", "lost ok ok lost", "ok ok ok lost", "ok lost lost ok")
-both_mpis = pytest.mark.parametrize("mpirun", [EMBEDDED_MPIRUN, SITE_MPIRUN], ids=["5", "4"])
 
 MPI_PROGRAM = """
 import os, numpy
@@ -39,7 +38,9 @@ print(socket.inet_ntoa(unique_id.raw[12:16]))
 
 
 def equip(lab, cards, **settings):
-    return [lab.give_gpus(host, own, **settings) for host, own in zip(HOSTS, cards, strict=True)]
+    return [
+        lab.give_gpus(host, faults, **settings) for host, faults in zip(HOSTS, cards, strict=True)
+    ]
 
 
 def test_probe_plans_ten_ranks_on_the_data_network(lab):
@@ -52,7 +53,7 @@ def test_probe_plans_ten_ranks_on_the_data_network(lab):
     assert result.planned("hostname") == list(HOSTS)
     assert result.planned("address") == result.planned("host")
     assert result.planned_env("NCCL_SOCKET_IFNAME") == ["=custom-L"] * 4
-    assert result.planned_env("CUDA_VISIBLE_DEVICES") == [",".join(own) for own in healthy]
+    assert result.planned_env("CUDA_VISIBLE_DEVICES") == [",".join(gpus) for gpus in healthy]
     assert "enp1s0f0" in result.finding("route-mismatch")["summary"]
     dialled = {
         end["address"] for net in result.report["networks"] for end in net["endpoints"].values()
@@ -71,7 +72,8 @@ def test_g_8_is_refused_before_launch(lab):
 
 
 @pytest.mark.parametrize(
-    ("collective", "cards"), [("allreduce", WITH_LOST), ("broadcast", HEALTHY)]
+    ("collective", "cards"),
+    [("allreduce", WITH_LOST), pytest.param("broadcast", HEALTHY, marks=pytest.mark.repeat)],
 )
 def test_nccl_runs_on_all_ten_gpus(lab, collective, cards):
     healthy = equip(lab, cards)
@@ -103,7 +105,7 @@ def test_older_nccl_leaves_out_the_host_with_a_lost_gpu(lab):
     assert ">=2.32.3" in blocked["fix"]
 
 
-@pytest.mark.parametrize("mpi", [[], ["--mpirun", SITE_MPIRUN]], ids=["5", "4"])
+@both_mpis
 def test_without_gpus_the_allreduce_passes(lab, mpi):
     result = lab.run("allreduce", "-b", 8, "-e", "4M", "-n", 3, *mpi)
     result.assert_passed(rows=20)
@@ -122,7 +124,7 @@ def test_plain_mpirun_does_not_get_through(lab):
     assert "sum" not in done.stdout
 
 
-@both_mpis
+@pytest.mark.parametrize("mpirun", [EMBEDDED_MPIRUN, SITE_MPIRUN], ids=["5", "4"])
 def test_the_printed_nccl_tests_line_works(lab, mpirun):
     equip(lab, HEALTHY)
     program = lab.folder / "bin" / "all_reduce_perf"

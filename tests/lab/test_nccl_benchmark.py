@@ -13,19 +13,25 @@ def equip(lab, first="ok", second="ok", **settings):
     return lab.give_gpus("node1", first, **settings) + lab.give_gpus("node2", second, **settings)
 
 
-@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize(
+    "collective",
+    [
+        pytest.param(name, marks=[] if name in ("allreduce", "gather") else pytest.mark.repeat)
+        for name in COLLECTIVES
+    ],
+)
 def test_every_type_op_and_root_is_right(lab, collective):
     equip(lab, "ok ok", capability=90)
     everything = ("-d", "all", "-o", "all", "-r", "all")
     result = lab.run(collective, "-b", "1K", "-e", "1K", "-n", 1, "-m", 2, *everything)
-    row = COLLECTIVES[collective]
+    kind = COLLECTIVES[collective]
     assert (result.exit_code, result.problems) == (0, set())
-    assert len(result.report["results"]) == 12 * (5 if row.reduces else 1) * (
-        3 if row.rooted else 1
+    assert len(result.report["results"]) == 12 * (5 if kind.reduces else 1) * (
+        3 if kind.rooted else 1
     )
-    for one in result.report["results"]:
-        assert one["out_of_place"]["wrong"] == 0
-        assert one["in_place"]["wrong"] == (None if row.exchanges else 0)
+    for row in result.report["results"]:
+        assert row["out_of_place"]["wrong"] == 0
+        assert row["in_place"]["wrong"] == (None if kind.exchanges else 0)
 
 
 @pytest.mark.parametrize(
@@ -33,8 +39,8 @@ def test_every_type_op_and_root_is_right(lab, collective):
     [
         *((name, "corrupt") for name in COLLECTIVES),
         ("allreduce", "skip"),
-        ("broadcast", "skip"),
-        ("gather", "skip"),
+        pytest.param("broadcast", "skip", marks=pytest.mark.repeat),
+        pytest.param("gather", "skip", marks=pytest.mark.repeat),
     ],
 )
 def test_a_wrong_element_names_rank_host_and_gpu(lab, collective, fault):

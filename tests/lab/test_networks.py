@@ -2,10 +2,9 @@
 
 import pytest
 
-from tests.running import SITE_MPIRUN
+from tests.running import OPEN_MPI_4, both_mpis
 
 SMALL = ("-b", "256K", "-e", "256K", "-n", 2)
-both_mpis = pytest.mark.parametrize("mpi", [[], ["--mpirun", SITE_MPIRUN]], ids=["5", "4"])
 
 
 def shape(lab, interface, rate, hosts):
@@ -14,9 +13,7 @@ def shape(lab, interface, rate, hosts):
 
 
 def sent_bytes(lab, host, interface):
-    counter = lab.folder / "counter"
-    lab.admin(host, f"cat /sys/class/net/{interface}/statistics/tx_bytes >{counter}")
-    return int(counter.read_text())
+    return int(lab.inspect(host, f"cat /sys/class/net/{interface}/statistics/tx_bytes"))
 
 
 @pytest.mark.lab("names")
@@ -31,9 +28,11 @@ def test_each_host_uses_its_own_name_for_the_network(lab, mpi):
 
 @pytest.mark.lab("names")
 def test_the_job_travels_on_the_chosen_network(lab):
+    before = {nic: sent_bytes(lab, "node4", nic) for nic in ("eth10", "eno1")}
     result = lab.run("allreduce", "-b", "4M", "-e", "4M", "--interface", "198.18.3.0/24")
     result.assert_passed(rows=1)
-    assert sent_bytes(lab, "node4", "eth10") > 100e6 > 1e6 > sent_bytes(lab, "node4", "eno1")
+    sent = {nic: sent_bytes(lab, "node4", nic) - before[nic] for nic in before}
+    assert sent["eth10"] > 100e6 > 1e6 > sent["eno1"]
 
 
 @pytest.mark.lab("names")
@@ -136,8 +135,15 @@ def test_a_large_cluster_needs_few_tests_and_blames_only_the_bad_hosts(lab):
 
 
 @pytest.mark.lab("slow", hosts=3)
-@both_mpis
-@pytest.mark.parametrize("collective", ["allreduce", "broadcast"])
+@pytest.mark.parametrize(
+    ("collective", "mpi"),
+    [
+        pytest.param("allreduce", [], id="allreduce-5"),
+        pytest.param("allreduce", OPEN_MPI_4, id="allreduce-4", marks=pytest.mark.repeat),
+        pytest.param("broadcast", [], id="broadcast-5", marks=pytest.mark.repeat),
+        pytest.param("broadcast", OPEN_MPI_4, id="broadcast-4"),
+    ],
+)
 def test_buffering_cannot_make_a_link_look_faster_than_it_is(lab, collective, mpi):
     result = lab.run(collective, "-b", "2M", "-e", "2M", "-n", 3, "--interface", "data0", *mpi)
     result.assert_passed(rows=1)

@@ -17,11 +17,15 @@ def lines_of(result, word):
 
 
 @pytest.mark.parametrize(
-    "_", [pytest.param(name, marks=pytest.mark.lab(name, hosts=2)) for name in ("seed", "names")]
+    "scenario",
+    [
+        pytest.param("seed", marks=pytest.mark.lab("seed")),
+        pytest.param("names", marks=[pytest.mark.lab("names", hosts=2), pytest.mark.repeat]),
+    ],
 )
-def test_unchanged_programs_finish(lab, _):
+def test_unchanged_programs_finish(lab, scenario):
     hosts = len(lab.hosts)
-    if "node1" in lab.hosts:
+    if scenario == "names":
         lab.list_by_data_address()
     for mpirun in ([], ["--mpirun", SITE_MPIRUN]):
         result = lab.run("run", *mpirun, "--", sys.executable, MPI_SUM)
@@ -35,7 +39,7 @@ def test_unchanged_programs_finish(lab, _):
 @pytest.mark.lab("seed")
 def test_each_process_sees_its_ranks_and_gpus(lab):
     cards = ("ok ok ok lost", "ok lost lost ok", "lost ok ok ok", "ok ok lost lost")
-    healthy = [lab.give_gpus(host, own) for host, own in zip(lab.hosts, cards, strict=True)]
+    healthy = [lab.give_gpus(host, faults) for host, faults in zip(lab.hosts, cards, strict=True)]
     show = "echo is $(uname -n) $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR "
     command = (
         "--backend",
@@ -53,8 +57,8 @@ def test_each_process_sees_its_ranks_and_gpus(lab):
     visible = result.planned_env("CUDA_VISIBLE_DEVICES")
     assert result.planned("gpus") == healthy
     assert lines_of(result, "is ") == sorted(
-        f"is {host} {next(ranks)}/10 {local}/{len(gpus)} 198.18.3.9 custom-L {own}"
-        for host, gpus, own in zip(lab.hosts, healthy, visible, strict=True)
+        f"is {host} {next(ranks)}/10 {local}/{len(gpus)} 198.18.3.9 custom-L {devices}"
+        for host, gpus, devices in zip(lab.hosts, healthy, visible, strict=True)
         for local in range(len(gpus))
     )
 

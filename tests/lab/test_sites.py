@@ -36,7 +36,7 @@ def test_the_published_log_losses_across_the_incidents_hosts(lab):
     training = result.report["training"]
     assert (result.exit_code, result.report["job"]) == (0, "pass")
     agaricus.assert_published_losses(training["history"])
-    assert {own["name"]: own["host"] for own in training["sites"]} == sites
+    assert {site["name"]: site["host"] for site in training["sites"]} == sites
     assert Path(training["output_dir"], "model.json").exists()
 
     result = lab.run(
@@ -89,7 +89,7 @@ def test_a_site_moves_to_a_spare_gpu_before_training(lab):
     job["task_args"] = {"fault": "error", "where": bad}
     result = lab.run("train", write_config(lab, job, sites={"far": "node2"}))
     assert (result.exit_code, result.problems) == (0, {("cudnn-failure", "node2")})
-    assert [own["gpu"] for own in result.report["training"]["sites"]] == [spare]
+    assert [site["gpu"] for site in result.report["training"]["sites"]] == [spare]
 
 
 @pytest.mark.lab("names", hosts=2)

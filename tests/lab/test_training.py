@@ -62,7 +62,9 @@ def write_config(lab, top=None, **job):
 
 def give_gpus(lab, *cards):
     gpus = [
-        gpu for host, own in zip(lab.hosts, cards, strict=True) for gpu in lab.give_gpus(host, own)
+        gpu
+        for host, faults in zip(lab.hosts, cards, strict=True)
+        for gpu in lab.give_gpus(host, faults)
     ]
     lab.flags += ["--env", "DOUBLE_TORCH=1"]
     return gpus
@@ -83,7 +85,7 @@ def test_the_incidents_config_trains_shufflenet(lab):
         set(),
         ["enp65s0"],
     )
-    assert [len(one["clients"]) - one["non_finite"] for one in training["history"]] == [2, 2]
+    assert [len(entry["clients"]) - entry["non_finite"] for entry in training["history"]] == [2, 2]
     assert Path(training["output_dir"], "model.safetensors").stat().st_size > 20e6
 
 
@@ -142,7 +144,7 @@ def test_the_first_ranks_host_is_cut_off(lab):
     training = result.report["training"]
     assert (result.exit_code, result.problems) == (0, {("host-lost", "node2")})
     assert "going on from the checkpoint of round " in result.stderr
-    assert ([one["round"] for one in training["history"]], training["restarts"]) == (
+    assert ([entry["round"] for entry in training["history"]], training["restarts"]) == (
         [*range(1, 31)],
         1,
     )

@@ -1,6 +1,8 @@
 """On PYTHONPATH, this loads the NCCL double and puts CuPy's device calls on host memory.
 
-gpucheck's own device layer, its kernels (compiled for the CPU) and cupy.cuda.nccl stay real.
+gpucheck's device layer, its kernels (compiled for the CPU) and CuPy's NCCL binding stay real.
+The rest of CuPy takes long to import, and is loaded only if DOUBLE_WHOLE_CUPY is set. That also
+checks that CuPy has every name that is replaced here.
 """
 
 import ctypes
@@ -8,12 +10,22 @@ import functools
 import os
 import signal
 import sys
+from types import ModuleType, SimpleNamespace
+
+
+def import_only_cupys_nccl_binding():
+    from cupy_backends.cuda.libs import nccl
+
+    nccl.available = True
+    cupy = sys.modules["cupy"] = ModuleType("cupy")
+    cupy.cuda = sys.modules["cupy.cuda"] = SimpleNamespace(nccl=nccl, runtime=SimpleNamespace())
 
 
 def put_cupy_on_host():
-    from types import SimpleNamespace
-
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as a rank would, before NumPy loads
+    is_whole = "DOUBLE_WHOLE_CUPY" in os.environ
+    if not is_whole:
+        import_only_cupys_nccl_binding()
     import cupy
     import numpy as np
 
@@ -117,7 +129,7 @@ def put_cupy_on_host():
         "cuda.runtime.memGetInfo": lambda: [int(os.environ.get("DOUBLE_MIB", 32)) << 20] * 2,
         "cuda.runtime.hostAlloc": host_alloc,
         "cuda.runtime.memcpyAsync": memcpy,
-        "cuda.runtime.deviceCanAccessPeer": lambda own, peer: not has("geforce", own),
+        "cuda.runtime.deviceCanAccessPeer": lambda device, peer: not has("geforce", device),
         "cuda.runtime.deviceEnablePeerAccess": lambda peer: setattr(gpu, "peer", peer),
         "cuda.runtime.deviceDisablePeerAccess": lambda peer: setattr(gpu, "peer", None),
         "cuda.runtime.memsetAsync": lambda ptr, byte, size, stream: ctypes.memset(ptr, byte, size),
@@ -125,13 +137,12 @@ def put_cupy_on_host():
     }.items():
         *owners, name = target.split(".")
         owner = functools.reduce(getattr, owners, cupy)
-        getattr(owner, name)  # the real CuPy must have it
+        assert not is_whole or hasattr(owner, name), f"CuPy has no {target}"
         setattr(owner, name, double)
 
 
 def put_torch_on_host():
     """The planned GPU is still looked up, and a task can read which one it is."""
-    from types import SimpleNamespace
 
     def bind(uuid, threads):
         import torch
