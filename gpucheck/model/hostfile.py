@@ -14,5 +14,5 @@ class HostEntry(Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        """Unique in a list: one name with two ports is two hosts behind a gateway."""
+        """Give a unique name. One name with two ports is two hosts behind a gateway."""
         return self.name if self.port is None else f"{self.name}:{self.port}"

@@ -1,4 +1,4 @@
-"""What a benchmark's figures are held against, and what they amount to."""
+"""A benchmark's summary figures, and the limits and baseline that they are compared with."""
 
 from msgspec import Struct, field
 

@@ -32,5 +32,5 @@ class Proof(Struct):
 
     @property
     def busbw_gb_s(self) -> float:
-        """At the largest size: a small one can ride on a buffer or a traffic shaper's burst."""
+        """Give the bandwidth at the largest size, since buffers make small sizes look fast."""
         return self.allreduce_rows[-1].busbw_gb_s if self.allreduce_rows else 0.0

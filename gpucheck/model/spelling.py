@@ -1,4 +1,4 @@
-"""Help with a name that was mistyped."""
+"""Suggests the name that a mistyped one was meant to be."""
 
 import difflib
 from collections.abc import Iterable

@@ -141,5 +141,5 @@ class Row(Struct, kw_only=True, frozen=True):
 
     @property
     def busbw_gb_s(self) -> float:
-        """The better placement: noise can only slow a measurement."""
+        """Give the faster of in place and out of place, since noise only slows a measurement."""
         return max(measured.busbw_gb_s for measured in self.placements)

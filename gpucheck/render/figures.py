@@ -56,10 +56,10 @@ def curve(rows: list[Row]) -> Curve | None:
     best: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for row in rows:
         if row.size_bytes > 0:
-            own = best[row.collective]
-            own[row.size_bytes] = max(row.busbw_gb_s, own.get(row.size_bytes, 0.0))
-    sizes = sorted({size for own in best.values() for size in own})
-    peak_gb_s = max((gb_s for own in best.values() for gb_s in own.values()), default=0.0)
+            by_size = best[row.collective]
+            by_size[row.size_bytes] = max(row.busbw_gb_s, by_size.get(row.size_bytes, 0.0))
+    sizes = sorted({size for by_size in best.values() for size in by_size})
+    peak_gb_s = max((max(by_size.values()) for by_size in best.values()), default=0.0)
     if not peak_gb_s > 0:
         return None
     magnitude = 10.0 ** math.floor(math.log10(peak_gb_s / 4))
@@ -73,11 +73,11 @@ def curve(rows: list[Row]) -> Curve | None:
     def y(gb_s: float) -> float:
         return round(_CURVE_HEIGHT * (1 - gb_s / levels[-1]), 1)
 
+    def point(size_bytes: int, gb_s: float) -> tuple[float, float, str]:
+        return x(size_bytes), y(gb_s), f"{format_size(size_bytes)}: {gb_s:.3g} GB/s"
+
     return Curve(
-        {
-            name: [(x(s), y(v), f"{format_size(s)}: {v:.3g} GB/s") for s, v in sorted(own.items())]
-            for name, own in best.items()
-        },
+        {name: [point(*item) for item in sorted(best[name].items())] for name in best},
         [(x(size), format_size(size)) for size in sizes[:: -(-len(sizes) // _X_TICKS)]],
         [(y(level), f"{level:.3g}") for level in levels],
     )
@@ -87,12 +87,10 @@ def _heat_map(
     title: str, unit: str, order: list[str], results: Iterable[tuple[str, str, float | None]]
 ) -> HeatMap:
     """A pair counts with its best figure, unless it ever failed."""
-    values: defaultdict[tuple[str, str], list[float | None]] = defaultdict(list)
+    best: dict[tuple[str, str], float | None] = {}
     for source, target, value in results:
-        values[source, target].append(value)
-    best = {
-        pair: None if None in own else max(v or 0.0 for v in own) for pair, own in values.items()
-    }
+        earlier = best.get((source, target), 0.0)
+        best[source, target] = None if value is None or earlier is None else max(value, earlier)
     names = list(dict.fromkeys([*order, *(name for pair in best for name in pair)]))
     places = {name: place for place, name in enumerate(names)}
     top = max(value or 0.0 for value in best.values())

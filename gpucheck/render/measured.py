@@ -1,4 +1,4 @@
-"""The figures that preflight took, and where training left its own."""
+"""The lines above the verdict: measured speeds, and where the run left its files."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -32,9 +32,9 @@ def measured_lines(report: Report) -> Iterator[str]:
         figures = by_uuid.values()
         yield (
             f"{len(figures)} x {model or 'GPU'}: "
-            f"{_span(one.matmul_tflop_s for one in figures)} TFLOP/s in float32, "
-            f"memory {_span(one.memory_gb_s for one in figures)} GB/s, "
-            f"from the host {_span(one.host_to_device_gb_s for one in figures)} GB/s"
+            f"{_span(gpu.matmul_tflop_s for gpu in figures)} TFLOP/s in float32, "
+            f"memory {_span(gpu.memory_gb_s for gpu in figures)} GB/s, "
+            f"from the host {_span(gpu.host_to_device_gb_s for gpu in figures)} GB/s"
         )
     for network in report.networks:
         if network.hops:

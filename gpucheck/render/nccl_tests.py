@@ -41,7 +41,7 @@ def devices(report: Report) -> Iterator[RankDevice]:
 
 
 def nccl_version_code(report: Report) -> int:
-    """0 where NCCL did not run."""
+    """Give the version as NCCL's own number, or 0 if NCCL did not run."""
     if report.plan and report.plan.backend == "nccl":
         head = next(host for host in report.hosts if host.name == report.plan.hosts[0].name)
         if (nccl := head.known.software.nccl) and nccl.version:
@@ -94,13 +94,13 @@ def failed_checks(report: Report) -> int:
 
 
 def bandwidth_verdict(report: Report) -> bool | None:
-    """None if no minimum or baseline was given."""
+    """Give whether the bandwidth passed, or None if no minimum or baseline was given."""
     gates = [f for f in report.findings if f.id in (Cause.LOW_BANDWIDTH, Cause.REGRESSION)]
     return not any(gate.status in ("fail", "unknown") for gate in gates) if gates else None
 
 
 def footer(report: Report) -> Iterator[str]:
-    """A job that did not finish gets none, so that no parser can read it as a pass."""
+    """A job that did not finish gets no footer, so that no parser can read it as a pass."""
     if report.performance is None:
         return
     failed = failed_checks(report)

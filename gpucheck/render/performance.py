@@ -1,4 +1,4 @@
-"""What a benchmark's figures amount to, in words."""
+"""The lines that compare a benchmark's peak bandwidth with its slowest link."""
 
 from collections.abc import Iterator
 

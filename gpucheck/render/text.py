@@ -2,7 +2,7 @@
 
 
 def printable(text: str) -> str:
-    """Control characters are shown, never obeyed."""
+    """Write control characters as escapes, so that a terminal does not act on them."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

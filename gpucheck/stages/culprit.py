@@ -1,4 +1,4 @@
-"""From a collective that failed, hung or may be slow, to the host, the GPU and the transport."""
+"""Finds the host, GPU or link that made a collective fail, hang or run slowly."""
 
 from collections.abc import Iterator
 
@@ -13,8 +13,8 @@ from gpucheck.planner.search import Verdict, find_culprits
 from gpucheck.stages.retests import Retests
 
 _WITH_PARTNERS = "it failed twice, beside partners that pass without it"
-_CLEAR_GAIN = 1.3
 _ALONE = "it failed twice on its own"
+_LEAST_SPEED_UP = 1.3  # without the suspects, for them to be called slow
 
 
 class CulpritSearch:
@@ -39,7 +39,7 @@ class CulpritSearch:
         good = [gpu for host in verdict.cleared for gpu in self._gpus(host.host)]
         yield from self._blame_failing(verdict.failing, good, how)
         yield from self._blame_slow(verdict, good)
-        slow_pairs = {(a.host, b.host): own for (a, b), own in verdict.slow_pairs.items()}
+        slow_pairs = {(a.host, b.host): speed for (a, b), speed in verdict.slow_pairs.items()}
         yield from slow_links("all-reduce", slow_pairs, "GB/s")
         for pair in verdict.broken_pairs:
             yield self._with_cure(self._blame_link(*pair), self._retests.failures[pair[0]])
@@ -50,7 +50,9 @@ class CulpritSearch:
         failing = self._members
         for _ in range(1 if len(failing) == 1 else 2):  # a lone host has already failed once
             proofs = self._retests.test([[host] for host in failing])
-            failing = [host for host, one in zip(failing, proofs, strict=True) if not one.passed]
+            failing = [
+                host for host, proof in zip(failing, proofs, strict=True) if not proof.passed
+            ]
         return failing
 
     def _blame_failing(
@@ -63,8 +65,8 @@ class CulpritSearch:
         failing_gpus = {gpu for verdict in verdicts for gpu in verdict.failing}
         for host in hosts:
             gpus = self._gpus(host.host)
-            if 0 < len(own := [gpu for gpu in gpus if gpu in failing_gpus]) < len(gpus):
-                blamed = [self._blame(gpu, gpu.gpu, _WITH_PARTNERS) for gpu in own]
+            if 0 < len(failed := [gpu for gpu in gpus if gpu in failing_gpus]) < len(gpus):
+                blamed = [self._blame(gpu, gpu.gpu, _WITH_PARTNERS) for gpu in failed]
             else:
                 is_its_gpu = len(gpus) == 1 and self._failure(host).id == Cause.WRONG_VALUES
                 blamed = [self._blame(host, gpus[0].gpu if is_its_gpu else None, how)]
@@ -76,26 +78,26 @@ class CulpritSearch:
         stragglers = verdict.slow if self._is_faster_without(list(verdict.slow)) else {}
         hosts = self._members if is_lone else list(stragglers)
         verdicts = self._narrow(hosts, good, self._slow_ratio)
-        slow = {gpu: slowness for one in verdicts for gpu, slowness in one.slow.items()}
+        slow = {gpu: slowness for found in verdicts for gpu, slowness in found.slow.items()}
         for host, slowness in stragglers.items():
             gpus = self._gpus(host.host)
             if sum(gpu in slow for gpu in gpus) in (0, len(gpus)):
-                slow = {one: own for one, own in slow.items() if one not in gpus} | {host: slowness}
+                slow = {gpu: slow[gpu] for gpu in slow if gpu not in gpus} | {host: slowness}
         interfaces = {host.name: host.interface for host in self._whole.plan.hosts}
         for (name, uuid), slowness in slow.items():
             yield findings.blame_slow(self._hosts[name], uuid, slowness, interfaces[name])
 
     def _is_faster_without(self, suspects: list[Member]) -> bool:
-        """If not, what slows them lies elsewhere, as in a link between switches."""
+        """Run without the suspects. If that is no faster, the fault may be in a switch."""
         if not suspects:
             return False
         (rest,) = self._retests.test([[host for host in self._members if host not in suspects]])
-        return rest.busbw_gb_s > _CLEAR_GAIN * self._whole.busbw_gb_s
+        return rest.busbw_gb_s > _LEAST_SPEED_UP * self._whole.busbw_gb_s
 
     def _narrow(
         self, hosts: list[Member], good: list[Member], slow_ratio: float
     ) -> list[Verdict[Member]]:
-        """Each GPU beside a good one on another host; if all of a host's pass, with each other."""
+        """Pair each GPU with a good one on another host, and then with its own host's GPUs."""
         suspects = [gpus for host in hosts if len(gpus := self._gpus(host.host)) > 1]
         across = []
         if good and suspects:

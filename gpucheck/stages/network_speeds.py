@@ -1,4 +1,4 @@
-"""Timed TCP between pairs of hosts, on every network that works."""
+"""The stage that times TCP between pairs of hosts, on every network that works."""
 
 from functools import partial
 

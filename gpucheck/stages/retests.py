@@ -1,4 +1,4 @@
-"""The smaller runs that a search for the culprit is made of."""
+"""Runs the collective test again on parts of a plan, for the search for a culprit."""
 
 from collections.abc import Sequence
 
@@ -18,13 +18,11 @@ class HostLostError(Exception):
 
 
 class Retests:
-    """Runs the collective test on parts of a plan. Each call to `_prove` is one round."""
-
     def __init__(
         self, test: CollectiveTest, whole: Proof, level: Level, hosts: dict[str, Host], rounds: int
     ) -> None:
-        """`rounds` counts those of earlier searches."""
-        self.parts, self.rounds = Parts(whole.plan), rounds
+        self.parts = Parts(whole.plan)
+        self.rounds = rounds  # batches of tests so far, those of earlier searches included
         self.pairs: list[PairResult] = []
         self.failures: dict[Member, Proof] = {}  # the latest that each took part in
         self._collective_test, self._hosts = test, hosts

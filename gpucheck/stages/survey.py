@@ -1,4 +1,4 @@
-"""Real TCP between the hosts, on each candidate network."""
+"""Has the agents connect to each other over TCP, to learn which networks work and how fast."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class Survey:
         self._forget_lost_hosts()
 
     def time_hops(self, network: Network, hops: list[paths.Pair]) -> list[HopSpeed]:
-        """All at once, so each host may be the target of only one. A lost host's are missing."""
+        """Time the hops at once. No two may share a target, and a lost host gives no speed."""
         sources = {target: source for source, target in hops if source in network.endpoints}
         requests = {
             target: messages.MeasureSpeed(self._peer(network, source), _SPEED_TRIAL_S)
@@ -62,14 +62,14 @@ class Survey:
         for network in self._networks:
             for name, endpoint in network.endpoints.items():
                 addresses[name].add(endpoint.address)
-        requests = {name: messages.Listen(sorted(own)) for name, own in addresses.items()}
+        requests = {name: messages.Listen(sorted(addresses[name])) for name in addresses}
         for reply in self._cluster.ask(requests, messages.Listening, _REPLY_TIMEOUT_S).values():
             self._ports |= reply.ports
         self._forget_lost_hosts()
         return list(addresses)
 
     def _doubted(self) -> list[Network]:
-        """A network that is dead for everyone is not tried again, unless it is needed."""
+        """Give the networks to test again. One that is dead for all hosts is, only if needed."""
         any_works = any(map(paths.working_hosts, self._networks))
         return [
             network
@@ -87,8 +87,8 @@ class Survey:
             for source, target in pairs:
                 targets[source].append((network, target))
         requests = {
-            source: messages.Dial([self._peer(*target) for target in own], timeout_s)
-            for source, own in targets.items()
+            source: messages.Dial([self._peer(*target) for target in targets[source]], timeout_s)
+            for source in targets
         }
         replies = self._cluster.ask(requests, messages.Dialled, _REPLY_TIMEOUT_S)
         for source in filter(replies.__contains__, targets):
@@ -101,7 +101,7 @@ class Survey:
         self._forget_lost_hosts()
 
     def _time_ring(self, network: Network) -> None:
-        """Around a ring, in a bounded number of batches so that hops rarely share a link."""
+        """Time each host from the one before it, in batches, so that hops rarely share a link."""
         ring = paths.working_hosts(network)
         batches = min(_MAX_SPEED_BATCHES, -(-len(ring) // _HOPS_PER_BATCH))
         for first in range(batches):
@@ -114,7 +114,7 @@ class Survey:
         return messages.Peer(self._cluster.label(name), address, self._ports[address])
 
     def _forget_lost_hosts(self) -> None:
-        """They get their own finding; their failed tests say nothing about anyone else."""
+        """Drop the tests of lost hosts, which failed for no fault of the host at the other end."""
         lost = {host.name for host in self._cluster.hosts if host.failure}
         for network in self._networks:
             network.endpoints = {n: end for n, end in network.endpoints.items() if n not in lost}
