@@ -5,6 +5,7 @@ from ipaddress import IPv4Interface
 from msgspec.structs import replace
 
 from gpucheck.model.facts import (
+    Access,
     Driver,
     Gpu,
     Host,
@@ -72,7 +73,13 @@ def host(
     )
     facts = replace(facts, **changes)
     return Host(
-        host=name, name=name, hostname=name, slots=slots, listed_address=listed, facts=facts
+        host=name,
+        name=name,
+        hostname=name,
+        slots=slots,
+        listed_address=listed,
+        facts=facts,
+        access=Access("ssh", ["ssh", name], [f"{name}:/"]),
     )
 
 

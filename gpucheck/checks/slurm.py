@@ -8,13 +8,13 @@ from gpucheck.model.slurm import Allocation
 def nodes_to_exclude(
     allocation: Allocation, hosts: list[Host], findings: list[Finding]
 ) -> str | None:
-    """Only culprits: a failure that names every host, and leaves none out, is no one node's."""
+    """List the culprits. A failure that names several hosts and leaves none out blames none."""
     blamed: set[str] = set()
     for finding in findings:
-        was_refused = any("Unable to create step" in line for line in finding.evidence)
-        if finding.status == "fail" and not was_refused:
+        if finding.status == "fail":
             is_singled_out = len(finding.hosts) == 1 < len(hosts) and not _is_the_request(finding)
             blamed.update(finding.left_out or finding.hosts * is_singled_out)
+    blamed -= {h.name for h in hosts if h.failure and h.failure.kind == "request-refused"}
     nodes = (host.host for host in hosts if host.name in blamed and host.host in allocation.nodes)
     return ",".join(nodes) or None
 

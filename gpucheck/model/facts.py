@@ -1,10 +1,21 @@
 """What was read on each host, before any judging."""
 
+from typing import Literal
+
 from msgspec import Struct, field
 
 from gpucheck.model.trial import PeerCopies, Trial
 
 SETUP_FAILED_STATUS = 97
+
+TransportErrorKind = Literal[
+    "unreachable",
+    "busy",  # worth trying again
+    "login-failed",
+    "request-refused",  # by a scheduler, through no fault of the host
+    "no-program",  # the host was reached, but lacks the program
+    "disconnected",  # after the agent had started
+]
 
 
 class ReadError(Struct, frozen=True):
@@ -189,6 +200,14 @@ class Counters(Struct, kw_only=True, frozen=True):
     kernel_log: list[KernelLine] | None
 
 
+class TransportError(Struct, frozen=True):
+    """A failure of ssh, srun or the like, as against one of the program that it was to run."""
+
+    kind: TransportErrorKind
+    summary: str = ""
+    fix: str = ""
+
+
 class ContactFailure(Struct, kw_only=True, frozen=True):
     """How the connection to a host's agent ended early."""
 
@@ -198,6 +217,20 @@ class ContactFailure(Struct, kw_only=True, frozen=True):
     silent_s: float | None = None
     stderr: list[str] = field(default_factory=list)
     owed_facts_as: str | None = None  # its hostname, if only its first large message was lost
+    transport_error: TransportError | None = None
+    attempts: int = 1
+
+    @property
+    def kind(self) -> TransportErrorKind | None:
+        return self.transport_error.kind if self.transport_error else None
+
+
+class Access(Struct, frozen=True):
+    """How a user's own commands can reach a host, so that a fix can be pasted."""
+
+    transport: str
+    prefix: list[str] = field(default_factory=list)  # runs the shell line that follows it there
+    rsync_target: list[str] = field(default_factory=list)  # for its root; empty if there is none
 
 
 class Host(Struct, kw_only=True):
@@ -209,6 +242,7 @@ class Host(Struct, kw_only=True):
     port: int | None = None
     slots: int | None = None
     local: bool = False
+    access: Access | None = None  # None in a report from before it was recorded
     listed_address: str | None = None  # where the listed name leads
     facts: HostFacts | None = None
     failure: ContactFailure | None = None

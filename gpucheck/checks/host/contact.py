@@ -4,18 +4,14 @@ import re
 import shlex
 from pathlib import PurePosixPath
 
-from gpucheck.checks.fixes import cuda_extra, install_gpucheck, login, on_host, ssh_command
+from gpucheck.checks.fixes import cuda_extra, install_gpucheck, on_host
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import SETUP_FAILED_STATUS, ContactFailure, Host
 from gpucheck.model.findings import Finding
 from gpucheck.model.install import Install
 
-_SSH_ERROR_STATUS = 255
 _NOT_EXECUTABLE_STATUSES = (126, 127)
 _SYSTEM_PREFIXES = (".", "/", "/usr", "/usr/local")  # no place to make a venv
-_NO_CONNECTION = re.compile(
-    "timed out|No route to host|Network is unreachable|Could not resolve|Connection refused"
-)
 _NOT_INSTALLED = re.compile("No module named|Unknown option: -P")
 
 
@@ -25,50 +21,49 @@ def check_contact(hosts: list[Host], python: str, install: Install) -> list[Find
     extra = min(filter(None, extras), default=None)
     findings = []
     for host in hosts:
+        names = [host.name]
         if host.failure:
-            cause, summary, fix = _diagnose(host, host.failure, python, install, extra)
-            findings.append(
-                Finding(
-                    cause, "fail", [host.name], summary, host.failure.stderr, fix, None, [host.name]
-                )
+            cause, summary, fix = (
+                _diagnose_loss(host, host.failure)
+                if host.failure.greeted_as == install.build
+                else _diagnose_start(host, host.failure, python, install, extra)
             )
+            evidence = host.failure.stderr
+            findings.append(Finding(cause, "fail", names, summary, evidence, fix, left_out=names))
         if host.slots == 0:
             summary = f"it is also known as {', '.join(host.aliases)}, which the list leaves out"
-            fix, names = "List each host under one name", [host.name]
+            fix = "List each host under one name"
             findings.append(
-                Finding(Cause.DUPLICATE_HOST, "warn", names, summary, [], fix, None, names)
+                Finding(Cause.DUPLICATE_HOST, "warn", names, summary, fix=fix, left_out=names)
             )
         elif host.aliases:
             summary = f"{', '.join([host.host, *host.aliases])} are one host, which is used once"
-            findings.append(Finding(Cause.DUPLICATE_HOST, "skip", [host.name], summary))
+            findings.append(Finding(Cause.DUPLICATE_HOST, "skip", names, summary))
     return findings
 
 
-def _diagnose(
+def _diagnose_loss(host: Host, failure: ContactFailure) -> tuple[Cause, str, str]:
+    """Return the cause, summary and fix for an agent that started and was then lost."""
+    if failure.silent_s is None and failure.kind != "disconnected":
+        fix = f"Look for what ended it: {on_host(host, 'sudo dmesg | tail')}"
+        return Cause.AGENT_FAILURE, f"gpucheck's agent ended during: {failure.stage}", fix
+    if failure.owed_facts_as and host.access:
+        ping = shlex.join(["ping", "-c", "1", "-M", "do", "-s", "8972", host.host])
+        return (
+            Cause.MTU_MISMATCH,
+            f"over {host.access.transport}, its small messages arrive "
+            "but its first large one did not",
+            f"Use one MTU on NICs and switch ports; for 9000, this must work: {ping}",
+        )
+    how = f"was silent for {failure.silent_s:g} s" if failure.silent_s else "was disconnected"
+    fix = f"Check its power, load and network: {on_host(host, 'uptime')}"
+    return Cause.HOST_LOST, f"the host {how} during: {failure.stage}", fix
+
+
+def _diagnose_start(
     host: Host, failure: ContactFailure, python: str, install: Install, extra: str | None
 ) -> tuple[Cause, str, str]:
-    said = "\n".join(failure.stderr)
-    try_login = shlex.join([*ssh_command(host), "true"])
-    if failure.greeted_as == install.build:
-        if failure.silent_s is None and failure.exit_status != _SSH_ERROR_STATUS:
-            return (
-                Cause.AGENT_FAILURE,
-                f"gpucheck's agent ended during: {failure.stage}",
-                f"Look for what ended it: {on_host(host, 'sudo dmesg | tail')}",
-            )
-        if failure.owed_facts_as:
-            ping = shlex.join(["ping", "-c", "1", "-M", "do", "-s", "8972", host.host])
-            return (
-                Cause.MTU_MISMATCH,
-                "over ssh, its small messages arrive but its first large one did not",
-                f"Use one MTU on NICs and switch ports; for 9000, this must work: {ping}",
-            )
-        how = f"was silent for {failure.silent_s:g} s" if failure.silent_s else "was disconnected"
-        return (
-            Cause.HOST_LOST,
-            f"the host {how} during: {failure.stage}",
-            f"Check its power, load and network: {on_host(host, 'uptime')}",
-        )
+    """Return the cause, summary and fix for a host where this build's agent never started."""
     if failure.exit_status == SETUP_FAILED_STATUS:
         fix = "Make it work in a non-interactive bash there, or take it out of the config"
         return Cause.SETUP_FAILED, "one of setup_commands failed", fix
@@ -78,33 +73,20 @@ def _diagnose(
             f"it has gpucheck {failure.greeted_as}; this host has {install.build}",
             install_gpucheck(host, python, install, extra),
         )
-    no_python = failure.exit_status in _NOT_EXECUTABLE_STATUSES or "execve(): " in said
+    no_python = failure.exit_status in _NOT_EXECUTABLE_STATUSES or failure.kind == "no-program"
     if no_python and str(PurePosixPath(python).parent.parent) in _SYSTEM_PREFIXES:
         fix = "Install gpucheck in a venv at one path on every host, and run it from there"
         return Cause.GPUCHECK_MISSING, f"{python} is not there", fix
-    if no_python or _NOT_INSTALLED.search(said):
+    if no_python or any(map(_NOT_INSTALLED.search, failure.stderr)):
         return (
             Cause.GPUCHECK_MISSING,
             f"{python} is not there" if no_python else f"gpucheck is not installed for {python}",
             install_gpucheck(host, python, install, extra, make_venv=no_python),
         )
-    if "srun: error" in said:
-        fix = shlex.join(["scontrol", "show", "node", host.host])
-        return Cause.HOST_UNREACHABLE, "Slurm could not start a step there", fix
-    if failure.exit_status == _SSH_ERROR_STATUS and _NO_CONNECTION.search(said):
-        return (
-            Cause.HOST_UNREACHABLE,
-            "ssh could not connect",
-            f"Check the name, the host's power and its sshd until this works: {try_login}",
-        )
-    if failure.exit_status == _SSH_ERROR_STATUS:
-        port = ["-p", str(host.port)] if host.port else []
-        fix = (
-            f"Log in once, to check and accept its host key: {try_login}"
-            if "ost key" in said
-            else shlex.join(["ssh-copy-id", *port, login(host)])
-        )
-        return Cause.SSH_FAILURE, "ssh could not log in without a prompt", fix
+    if error := failure.transport_error:
+        cause = Cause.SSH_FAILURE if error.kind == "login-failed" else Cause.HOST_UNREACHABLE
+        attempts = f" (tried {failure.attempts} times)" if failure.attempts > 1 else ""
+        return cause, error.summary + attempts, error.fix
     return (
         Cause.AGENT_FAILURE,
         f"no agent answered within {failure.silent_s:g} s of starting it"

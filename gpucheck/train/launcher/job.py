@@ -16,7 +16,7 @@ from gpucheck.model.errors import InputError
 from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.options import Options
 from gpucheck.model.units import MIB
-from gpucheck.runtime.launcher.local import local_address
+from gpucheck.runtime.launcher.transports.local import local_address
 from gpucheck.train.sites.plan import entries_for
 from gpucheck.train.sites.settings import AnySettings, SiteSettings
 

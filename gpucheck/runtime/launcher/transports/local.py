@@ -1,4 +1,4 @@
-"""Whether a listed host is the one that gpucheck runs on, which needs no ssh."""
+"""Recognises the host that gpucheck runs on, where the agent is a plain child process."""
 
 import contextlib
 import getpass
@@ -8,22 +8,32 @@ from functools import cache
 
 import psutil
 
+from gpucheck.model.facts import Access
 from gpucheck.model.hostfile import HostEntry
+from gpucheck.runtime.launcher.transports.base import Transport
 
 _LOOKUP_TIMEOUT_S = 1.0
 _LOOPBACK = "127.0.0.1"
 
 
+class Local(Transport):
+    access = Access("local")
+    is_local = True
+
+    def command(self, program: list[str]) -> list[str]:
+        return program
+
+
 def local_address(entry: HostEntry) -> str | None:
-    """The address of this host that `entry` stands for; None if ssh is needed to get there."""
+    """Return the address of this host that `entry` stands for, or None if it is another host."""
     if entry.port not in (None, 22) or (entry.user and entry.user != getpass.getuser()):
         return None
     address = _resolve(entry.name)
-    if address and (address in _own_addresses() or address.startswith("127.")):
+    if address and (address in _local_addresses() or address.startswith("127.")):
         return address
     hostname = socket.gethostname().lower()
-    own_names = ("localhost", "::1", hostname, hostname.partition(".")[0])
-    return _LOOPBACK if entry.name.lower() in own_names else None
+    local_names = ("localhost", "::1", hostname, hostname.partition(".")[0])
+    return _LOOPBACK if entry.name.lower() in local_names else None
 
 
 def _resolve(name: str) -> str | None:
@@ -41,5 +51,5 @@ def _resolve(name: str) -> str | None:
 
 
 @cache
-def _own_addresses() -> set[str]:
-    return {own.address for addresses in psutil.net_if_addrs().values() for own in addresses}
+def _local_addresses() -> set[str]:
+    return {found.address for of_nic in psutil.net_if_addrs().values() for found in of_nic}
