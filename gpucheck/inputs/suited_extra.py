@@ -4,4 +4,4 @@ from gpucheck.checks.fixes import cuda_extra
 from gpucheck.probes.host import read_host
 
 if __name__ == "__main__":
-    print(cuda_extra(read_host(site_mpirun=None, call_timeout_s=10.0)) or "")
+    print(cuda_extra(read_host(site_mpirun=None, call_timeout_s=10.0, salt="")) or "")

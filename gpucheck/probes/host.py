@@ -12,7 +12,8 @@ from gpucheck.probes.kernel_log import read_kernel_log
 _CUDA_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
-def read_host(site_mpirun: str | None, call_timeout_s: float) -> HostFacts:
+def read_host(site_mpirun: str | None, call_timeout_s: float, salt: str) -> HostFacts:
+    """Read this host. `salt` is the secret with which the run hides settings' values."""
     driver = nvml.read_driver(call_timeout_s)
     gpus = nvml.read_gpus(range(driver.gpu_count or 0), call_timeout_s)
     pci_gpus = pci.read_pci_gpus()
@@ -34,7 +35,7 @@ def read_host(site_mpirun: str | None, call_timeout_s: float) -> HostFacts:
         routes=nics.read_routes(),
         home=os.path.expanduser("~"),  # noqa: PTH111 (Path.home() raises where there is none)
         rdma_ports=rdma_ports,
-        system=system.read_system(),
+        system=system.read_system(salt),
         peer_access=nvml.read_peer_access(gpus, call_timeout_s),
         kernel_log=read_kernel_log(call_timeout_s) if gpus or pci_gpus or rdma_ports else [],
         clock_s=time.monotonic(),

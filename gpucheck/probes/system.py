@@ -6,6 +6,7 @@ import resource
 from pathlib import Path
 
 from gpucheck.model.facts import System
+from gpucheck.probes.nccl_settings import read_nccl_settings
 from gpucheck.probes.sysfs import read_text
 
 _DEBUG_VARIABLES = (
@@ -24,14 +25,14 @@ _CAP_IPC_LOCK = 1 << 14
 _NET_PLUGIN = "libnccl-net.so"
 
 
-def read_system() -> System:
+def read_system(salt: str) -> System:
     return System(
         is_virtual=_is_virtual(),
         shm_free_bytes=_shm_free_bytes(),
         memlock_bytes=_memlock_bytes(),
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE),
         debug_variables=[name for name in _DEBUG_VARIABLES if os.environ.get(name, "0") != "0"],
-        nccl_settings=_nccl_settings(),
+        nccl_settings=read_nccl_settings(salt),
         has_net_plugin=_has_net_plugin(),
         has_verbs=any(Path("/dev/infiniband").glob("uverbs*")),
         gpudirect=_gpudirect(),
@@ -60,13 +61,6 @@ def _memlock_bytes() -> int | None:
     is_outermost = read_text(Path("/proc/self/uid_map")).endswith(str(2**32 - 1))
     is_exempt = is_outermost and any(int(mask, 16) & _CAP_IPC_LOCK for mask in capabilities)
     return None if is_exempt or limit == resource.RLIM_INFINITY else limit
-
-
-def _nccl_settings() -> dict[str, str]:
-    own_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")  # noqa: PTH111
-    text = "\n".join(read_text(Path(name)) for name in ("/etc/nccl.conf", own_file))
-    from_files = dict(re.findall(r"^(NCCL_\w+)=(.*)", text, re.MULTILINE))
-    return from_files | {k: v for k, v in os.environ.items() if k.startswith("NCCL_")}
 
 
 def _has_net_plugin() -> bool:

@@ -173,7 +173,7 @@ def _reap() -> bool:
 
 
 def _send_facts(begin: messages.Begin, agent: Channel[None]) -> None:
-    agent.send(read_host(begin.site_mpirun, begin.call_timeout_s))
+    agent.send(read_host(begin.site_mpirun, begin.call_timeout_s, salt=begin.token))
 
 
 def _all_at_once(tasks: Iterable[Callable[[], T]]) -> list[T]:
