@@ -85,3 +85,29 @@ def test_slurms_ways_of_listing_a_jobs_gpus():
 """
     nodes = parse_allocation("7", details, "d gpu:4\ne (null)\n").nodes
     assert nodes == {"a1": 2, "a2": 2, "b": 2, "c": 3, "d": 0, "e": None}
+
+
+@pytest.mark.slow
+def test_a_benchmark_is_split_as_on_the_command_line(monkeypatch):
+    monkeypatch.setenv("NCCL_TESTS_SPLIT", "MOD 2")
+    report = gpucheck.benchmark(min_bytes=64, max_bytes=64, iterations=1, ranks_per_host=2)
+    assert report.sweep.group_sizes(report.plan.ranks) == {1}
+    assert report.performance.slowest_link is None
+
+
+@pytest.mark.slow
+def test_run_passes_on_the_jobs_output_and_status(capfd):
+    report = gpucheck.run(["sh", "-c", "echo hello; exit 7"], ranks_per_host=1)
+    assert (report.exit_code, report.run.exit_status, report.job) == (7, 7, "fail")
+    assert capfd.readouterr() == ("hello\n", "")
+
+
+def test_explain_and_train_stay_functions_once_their_packages_are_loaded(tmp_path):
+    (tmp_path / "job.log").write_text("RuntimeError: CUDA error: invalid device ordinal\n")
+    for _ in range(2):
+        report = gpucheck.explain(tmp_path / "job.log")
+        assert (report.exit_code, report.findings[0].id) == (1, "too-many-gpus-requested")
+        report = gpucheck.train(
+            REPOSITORY / "examples/digits.yml", overrides={"epochs": 3}, dry_run=True
+        )
+        assert (report.exit_code, report.training.rounds) == (0, 3)

@@ -1,0 +1,56 @@
+"""What is left out of a plan is said, and is neither used nor counted."""
+
+import pytest
+
+from tests.lab.cluster import BUSES
+
+SMALL = ("-b", "1K", "-e", "1K")
+pytestmark = pytest.mark.lab("plain", hosts=3)
+
+
+def last_line(result):
+    return result.stdout.splitlines()[-1]
+
+
+def test_the_last_line_counts_the_hosts_that_ran(lab):
+    lab.list_hosts("node1", "node2", "no-such-host")
+    result = lab.run("allreduce", *SMALL, as_json=False)
+    assert result.exit_code == 0
+    assert last_line(result).startswith("PASSED on 2 of 3 hosts: allreduce on 2 ranks")
+
+
+def test_one_host_of_two_is_no_pass(lab):
+    lab.list_hosts("node1", "no-such-host")
+    result = lab.run("allreduce", *SMALL)
+    assert (result.exit_code, result.report["job"]) == (1, "fail")
+    assert result.problems == {("host-unreachable", "no-such-host"), ("too-few-gpus",)}
+
+
+def test_a_job_over_mpi_gets_no_gpu_that_is_busy_or_in_mig_mode(lab):
+    lab.list_hosts("node1")
+    healthy = lab.give_gpus("node1", "busy ok mig")
+    result = lab.run("run", "--backend", "mpi", "--min-gpus", 1, "--dry-run", "--", "true")
+    assert (result.exit_code, result.planned("gpus")) == (0, [healthy])
+
+
+def test_gpus_that_mpi_does_not_test_do_not_count(lab):
+    lab.list_hosts("node1")
+    lab.give_gpus("node1", "ok ok")
+    result = lab.preflight("--backend", "mpi", "--min-gpus", 2)
+    assert (result.exit_code, result.problems) == (1, {("too-few-gpus",)})
+
+
+def test_every_lost_card_is_named_and_counted(lab):
+    cards = {"node1": "lost ok lost", "node2": "ok lost lost", "node3": "lost lost ok"}
+    for host, faults in cards.items():
+        lab.give_gpus(host, faults)
+    result = lab.run("probe", as_json=False)
+    failures = [line for line in result.stdout.splitlines() if line.startswith("FAIL ")]
+    lost = [line.split()[1:4] for line in failures if line.endswith("[gpu-lost]")]
+    assert lost == [
+        [f"{host}:", "GPU", f"0000:{bus:02x}:00.0"]
+        for host, faults in cards.items()
+        for bus, fault in zip(BUSES, faults.split(), strict=False)
+        if fault == "lost"
+    ]
+    assert last_line(result).startswith(f"FAILED: {len(failures)} failures")
