@@ -131,7 +131,7 @@ class _Run(Command):
         if fault.rank in launch.victims:
             first = checks.only_victims_failed(fault, plan, launch.stragglers)
         else:
-            first = checks.failed_first(fault, plan, pipeline.cluster.by_name)
+            first = checks.failed_first(fault, launch.status, plan, pipeline.cluster.by_name)
             # What fails on several ranks at once is the program, and no one device.
             if self.restarts < self.max_restarts and len(launch.culprits) == 1:
                 first = checks.without_culprit(first, plan, self.options)

@@ -1,10 +1,12 @@
 """What every command shares: its agents' lifetime, restarts, Ctrl-C and the report."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpucheck.checks.statuses import check_statuses
 from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding
 from gpucheck.model.hostnames import fold
@@ -27,6 +29,7 @@ class Command(PlanRules, ABC):
         self.progress, self.max_restarts = progress, max_restarts
         self.restarts = 0
         self._log_file: str | None = None
+        self._planned_with = options
 
     @abstractmethod
     def attempt(self, pipeline: Pipeline) -> Outcome:
@@ -50,6 +53,7 @@ class Command(PlanRules, ABC):
     def report(self, pipeline: Pipeline) -> Report:
         """Put together what is known so far."""
         self._log_file = pipeline.cluster.log_file.path or self._log_file
+        self._planned_with = pipeline.options
         return replace(
             self.describe(pipeline),
             hosts=pipeline.hosts,
@@ -57,6 +61,11 @@ class Command(PlanRules, ABC):
             plan=pipeline.plan,
             log_file=self._log_file,
         )
+
+    def conclude(self, report: Report, exit_code: int, more: Iterable[Finding] = ()) -> Report:
+        """Finish a report: add `more` findings, and each check's status on each host."""
+        report = report.concluded(exit_code, more)
+        return replace(report, checks=check_statuses(report, self._planned_with))
 
     def _attempt_once(self, pipeline: Pipeline) -> tuple[Report, bool]:
         interruptions = []
@@ -67,7 +76,7 @@ class Command(PlanRules, ABC):
             if self.progress is SILENT:  # a program expects the exception, and not a report
                 raise
             outcome, interruptions = Outcome(EXIT_INTERRUPTED), [_interrupted(pipeline.cluster)]
-        report = self.report(pipeline).concluded(outcome.exit_code, interruptions)
+        report = self.conclude(self.report(pipeline), outcome.exit_code, interruptions)
         return report, outcome.may_restart
 
 

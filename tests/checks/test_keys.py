@@ -28,7 +28,7 @@ ROCE = [port(number, link_layer="Ethernet", roce_v2_gids=[1]) for number in (0, 
 
 
 def with_errors(count):
-    return [replace(each, counters={"symbol_error": count}) for each in BOTH]
+    return [replace(rdma_port, counters={"symbol_error": count}) for rdma_port in BOTH]
 
 
 def with_a_slow_nic(hosts):

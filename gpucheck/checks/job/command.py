@@ -12,7 +12,7 @@ from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
 
-_NOT_FOUND_STATUSES = ("status 126", "status 127")
+_NOT_FOUND_STATUSES = (126, 127)  # a shell's, for a program that it cannot start
 
 
 def check_whole_cluster(
@@ -29,7 +29,9 @@ def check_whole_cluster(
         )
 
 
-def failed_first(fault: JobFault, plan: Plan, hosts: Mapping[str, Host]) -> Finding:
+def failed_first(
+    fault: JobFault, exit_status: int, plan: Plan, hosts: Mapping[str, Host]
+) -> Finding:
     assert fault.rank is not None
     host, uuid = plan.placements()[fault.rank]
     cause = Cause.RANK_DIED if fault.kind == "rank-died" else Cause.RANK_FAILED
@@ -37,7 +39,7 @@ def failed_first(fault: JobFault, plan: Plan, hosts: Mapping[str, Host]) -> Find
     fix = ""
     if cause == Cause.RANK_DIED:
         fix = f"Look for a kill or a crash: {on_host(hosts[host.name], 'sudo dmesg | tail')}"
-    elif fault.detail.endswith(_NOT_FOUND_STATUSES):
+    elif exit_status in _NOT_FOUND_STATUSES:
         fix = "Every host needs the program at one path. Start a script as: python SCRIPT"
     label = hosts[host.name].gpu_label(uuid)
     return Finding(cause, "fail", [host.name], summary, fault.output, fix, label)

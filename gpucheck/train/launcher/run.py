@@ -54,7 +54,7 @@ class TrainRun(Command):
         later = [*{repr(remark): remark for remark in self._remarks}.values(), *self._review()]
         refusals = [] if report.exit_code else list(check_strict(later, self.options))
         report = replace(report, findings=later + report.findings)
-        report = report.concluded(EXIT_FAILED if refusals else report.exit_code, refusals)
+        report = self.conclude(report, EXIT_FAILED if refusals else report.exit_code, refusals)
         if self._folder:
             self._folder.write_report("report.json", report)
             self._folder.plot(self.training)
@@ -114,7 +114,7 @@ class TrainRun(Command):
 
     def _all_validated(self, pipeline: Pipeline) -> None:
         report = replace(self.report(pipeline), job=None)
-        report = report.concluded(exit_code_for(overall_status(report.findings)))
+        report = self.conclude(report, exit_code_for(overall_status(report.findings)))
         self._open_folder().write_report("validation.json", report)
         self.progress.warn(report)
 
