@@ -163,7 +163,7 @@ class System(Struct, kw_only=True, frozen=True):
     memlock_bytes: int | None  # None: no limit applies
     open_files: tuple[int, int]  # soft and hard
     debug_variables: list[str]
-    nccl_settings: dict[str, str]  # a value that might be a secret is replaced by a digest
+    nccl_settings: dict[str, str]  # from the environment and NCCL's files
     has_net_plugin: bool
     has_verbs: bool
     gpudirect: str | None  # what provides it
@@ -248,16 +248,7 @@ class Host(Struct, kw_only=True):
     failure: ContactFailure | None = None
     trials: list[Trial] = field(default_factory=list)
     peer_copies: PeerCopies | None = None
-    counters: Counters | None = field(default=None, name="reread")
-
-    @property
-    def reread(self) -> Counters | None:
-        """The name that `counters` has in the JSON and in the public API."""
-        return self.counters
-
-    @reread.setter
-    def reread(self, counters: Counters | None) -> None:
-        self.counters = counters
+    reread: Counters | None = None  # the error counters, read again after the tests
 
     @property
     def label(self) -> str:

@@ -83,7 +83,7 @@ def read_counters(cluster: Cluster, options: Options) -> Iterator[Finding]:
         cluster.begin("reading the counters again")
     timeout_s = _STEPS_WAITED_FOR * options.call_timeout_s
     for name, reply in cluster.ask(requests, messages.ReadAgainReply, timeout_s).items():
-        cluster.by_name[name].counters = reply.counters
+        cluster.by_name[name].reread = reply.counters
         if reply.counters is None:
             summary = "its error counters could not be read a second time"
             yield Finding(Cause.GPU_UNREADABLE, "unknown", [name], summary, [reply.error])

@@ -89,7 +89,7 @@ def xid(number, rest="name=python, text", bus="PCI:0000:02:00"):
 
 def later(hosts, elapsed_s=10, ports=None, log=(), **changes):
     facts = hosts[0].facts
-    hosts[0].counters = Counters(
+    hosts[0].reread = Counters(
         clock_s=elapsed_s,
         gpus=[replace(facts.gpus[0], **changes)],
         rdma_ports=facts.rdma_ports if ports is None else ports,

@@ -12,6 +12,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 NAMES = [check.name for check in CHECKS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "job"),
     [
@@ -34,6 +35,7 @@ def test_each_command_gives_every_checks_status(arguments, job):
     assert (statuses["gpu-ecc"], statuses["network"]) == ("skip", "skip")
 
 
+@pytest.mark.slow
 def test_training_gives_them_once_validated_and_at_the_end(tmp_path):
     settings = ["--set", f"log_path={tmp_path}", "--set", "rounds=1", "--ranks-per-host", 1]
     report = gpucheck(

@@ -1,12 +1,13 @@
 """nccl-tests' flags and formats, over real MPI on this machine."""
 
 import json
-import os
 import re
 
 import pytest
 
 from tests import running
+
+pytestmark = pytest.mark.slow
 
 SMALL = ("-b", "4K", "-e", "16K", "-n", 2)
 BUS_FACTORS_OF_THREE = {
@@ -177,10 +178,10 @@ def test_a_stored_report_is_a_baseline(tmp_path):
     assert "did not pass" in against(1e12).stderr
 
 
-def test_a_file_that_cannot_be_written_loses_no_result():
-    result = gpucheck("allreduce", *SMALL, "-J", "/dev/full", "--json")
-    assert result.exit_code == 2
-    assert len(result.report["results"]) == (3 if os.access("/dev", os.W_OK) else 0)
+def test_a_file_that_cannot_be_written_loses_no_result(tmp_path):
+    (tmp_path / "full.json").symlink_to("/dev/full")
+    result = gpucheck("allreduce", *SMALL, "-J", tmp_path / "full.json", "--json")
+    assert (result.exit_code, len(result.report["results"])) == (2, 3)
 
 
 def test_many_checks_count_as_progress():

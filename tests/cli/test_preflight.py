@@ -23,6 +23,8 @@ from gpucheck.render.terminal import Terminal
 from tests.builders import gpu, host, options, plan_for
 from tests.running import REPOSITORY, gpucheck
 
+pytestmark = pytest.mark.slow
+
 FORMATS = ("junit", "markdown", "prometheus", "html")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 QUICK = ("preflight", "--level", "quick", "--json")

@@ -12,6 +12,8 @@ from gpucheck.inputs.program import mpirun_for
 from tests import running
 from tests.running import REPOSITORY, gpucheck
 
+pytestmark = pytest.mark.slow
+
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 

@@ -5,12 +5,15 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import safetensors.numpy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests import running
 from tests.running import REPOSITORY, gpucheck
 from tests.train import making
+
+pytestmark = pytest.mark.slow
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

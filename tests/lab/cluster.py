@@ -18,6 +18,8 @@ from tests import running
 from tests.doubles.build import SITE
 
 BUSES = (0x02, 0x03, 0x82, 0x83, 0x84, 0x85, 0xA1, 0xA2)
+# Open MPI 5 can crash over a rank that exits at once. tests/runtime/test_watchdog.py has that case.
+EXIT_ONCE_ALL_ARE_LAUNCHED = "sleep 3; exit 3"
 _FIND_TEMPORARY_FILES = "find /dev/shm /run/tmp -mindepth 1"
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.lab.cluster import EXIT_ONCE_ALL_ARE_LAUNCHED
 from tests.running import SITE_MPIRUN, finish
 
 ON_DATA = ("--allow-cpu", "--interface", "data0")
@@ -119,14 +120,11 @@ def test_copies_between_gpus(lab, fault, gpu):
 
 @pytest.mark.lab("plain", hosts=3)
 def test_a_host_whose_ranks_cannot_start(lab):
-    shell = 'if [ "$3" = gpucheck.runtime.rank ]; then exit 3; fi'
+    shell = f'if [ "$3" = gpucheck.runtime.rank ]; then {EXIT_ONCE_ALL_ARE_LAUNCHED}; fi'
     result = lab.preflight(
         "--allow-cpu", "--timeout", 9, "--python", lab.python_that_differs_on("node1", shell)
     )
-    assert result.exit_code == 1
-    # Open MPI 5 sometimes crashes or hangs over such a rank, in place of naming it.
-    causes = ("rank-died", "mpi-daemon-died", "job-timeout")
-    assert result.problems in [{(cause, "node1")} for cause in causes]
+    assert (result.exit_code, result.problems) == (1, {("rank-died", "node1")})
 
 
 @pytest.mark.lab("plain", hosts=3)

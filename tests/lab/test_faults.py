@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.lab.cluster import EXIT_ONCE_ALL_ARE_LAUNCHED
 from tests.running import OPEN_MPI_4, both_mpis, finish
 
 pytestmark = pytest.mark.lab("plain", hosts=3)
@@ -87,7 +88,7 @@ def test_an_interrupt(lab, ending):
     result = finish(job, timeout_s=40)
     assert result.exit_code == 130
     assert "during: allreduce of" in result.finding("interrupted")["summary"]
-    assert result.finding("interrupted")["hosts"]
+    assert result.problems == {("interrupted",)}
     lab.assert_clean()
 
 
@@ -98,7 +99,8 @@ def test_an_interrupt_while_nvml_hangs(lab):
     job.send_signal(signal.SIGINT)
     result = finish(job, timeout_s=40)
     assert result.exit_code == 130
-    assert "node2" in result.finding("interrupted")["hosts"]
+    assert result.problems == {("interrupted",)}
+    assert "still at work: node" in result.finding("interrupted")["evidence"][0]
     lab.assert_clean()
 
 
@@ -111,17 +113,14 @@ def test_a_killed_launcher(lab):
 
 @pytest.mark.parametrize(
     ("shell", "cause"),
-    [("exec sleep 600", "job-timeout"), ("exit 3", "rank-died")],
+    [("exec sleep 600", "job-timeout"), (EXIT_ONCE_ALL_ARE_LAUNCHED, "rank-died")],
     ids=["hang", "exit"],
 )
 @both_mpis
 def test_a_rank_that_never_starts(lab, shell, cause, mpi):
     python = lab.python_that_differs_on("node2", f'if [ "$3" = {RANK} ]; then {shell}; fi')
     result = lab.run("allreduce", "--python", python, "--timeout", 6, *mpi)
-    ((found, *hosts),) = result.problems
-    # On a busy machine Open MPI 5 may crash first, and then every rank yet to start is a suspect.
-    is_a_crash = shell == "exit 3" and found == "mpi-daemon-died" and "node2" in hosts
-    assert (result.exit_code, is_a_crash or (found, hosts) == (cause, ["node2"])) == (1, True)
+    assert (result.exit_code, result.problems) == (1, {(cause, "node2")})
     assert "start-up" in result.report["findings"][0]["summary"]
     lab.assert_clean()
 

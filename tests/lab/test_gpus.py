@@ -111,8 +111,14 @@ def test_no_rank_lands_on_another_gpu_when_cuda_renumbers(lab):
     lab.list_hosts("node1")
     healthy = lab.give_gpus("node1", "ok lost ok ok")
     result = lab.run("allreduce", *SMALL, env={"NCCL_DOUBLE_CUDA_RENUMBERS": "1"})
-    assert result.planned("gpus") == [healthy[:1]]
-    assert result.problems == {("gpu-lost", "node1"), ("device-ordinal-mismatch", "node1")}
+    assert [
+        trial["uuid"] for trial in result.report["hosts"][0]["trials"] if trial["passed"]
+    ] == healthy[:1]
+    assert result.problems == {
+        ("gpu-lost", "node1"),
+        ("device-ordinal-mismatch", "node1"),
+        ("too-few-gpus",),
+    }
 
 
 @pytest.mark.parametrize("fault", ["init", "error", "status8"])

@@ -136,7 +136,9 @@ def test_one_cpu_host_does_not_stand_in_for_a_cluster_that_was_not_read(lab):
     lab.list_hosts("node1", "stranger@node2", "stranger@node3")
     result = lab.run("allreduce", *SMALL)
     assert (result.exit_code, result.report["job"]) == (1, None)
-    lab.run("allreduce", *SMALL, "--backend", "mpi").assert_passed(rows=1)
+    result = lab.run("allreduce", *SMALL, "--backend", "mpi")
+    assert (result.exit_code, result.report["job"]) == (1, None)
+    assert "only 1 of the 3 hosts is left" in result.finding("too-few-gpus")["summary"]
 
 
 @both_mpis

@@ -137,3 +137,9 @@ def test_a_failed_jobs_output_is_kept_and_gives_the_cause(lab):
         line.startswith(f"{kept}:") for line in result.finding("open-files-limit")["evidence"]
     )
     assert gpucheck("explain", kept, "--json").report["findings"][0]["id"] == "open-files-limit"
+
+
+def test_the_double_replaces_only_what_cupy_has(lab):
+    equip(lab)
+    result = lab.run("allreduce", *SMALL, "--env", "DOUBLE_WHOLE_CUPY=1")
+    result.assert_passed(rows=2)

@@ -41,7 +41,7 @@ _RDMA_ERRORS = Cause.new(
 
 
 def _coverage(host: Host, run: Run) -> Status:
-    if host.counters is None:
+    if host.reread is None:
         return "skip"
     return gpus_gave()(host, run) if host.known.gpus else "pass"
 
@@ -49,7 +49,7 @@ def _coverage(host: Host, run: Run) -> Status:
 @check("counters", _coverage, _RDMA_ERRORS, Cause.GPU_UNREADABLE)
 def check_growth(host: Host, options: Options) -> Iterator[Finding]:
     """No GPU or RDMA port gained errors or faults while `probe` or `preflight` ran."""
-    if (later := host.counters) is None:
+    if (later := host.reread) is None:
         return
     facts, thresholds = host.known, options.policy.thresholds
     elapsed_s = later.clock_s - facts.clock_s

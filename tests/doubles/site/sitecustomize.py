@@ -18,7 +18,8 @@ def import_only_cupys_nccl_binding():
 
     nccl.available = True
     cupy = sys.modules["cupy"] = ModuleType("cupy")
-    cupy.cuda = sys.modules["cupy.cuda"] = SimpleNamespace(nccl=nccl, runtime=SimpleNamespace())
+    runtime = SimpleNamespace(memcpyDefault=4)
+    cupy.cuda = sys.modules["cupy.cuda"] = SimpleNamespace(nccl=nccl, runtime=runtime)
 
 
 def put_cupy_on_host():

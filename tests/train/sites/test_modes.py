@@ -1,13 +1,17 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests import running
+
+pytestmark = pytest.mark.slow
 
 
 def test_both_modes_on_three_ranks(tmp_path):
     tests = Path(__file__).with_name("on_three_ranks.py")
-    pytest = f"-m pytest -qx --disable-plugin-autoload -p timeout -p no:cacheprovider {tests}"
-    each = f"exec {sys.executable} {pytest} --basetemp {tmp_path}/$OMPI_COMM_WORLD_RANK"
+    inner = f"-m pytest -qx --disable-plugin-autoload -p timeout -p no:cacheprovider {tests}"
+    each = f"exec {sys.executable} {inner} --basetemp {tmp_path}/$OMPI_COMM_WORLD_RANK"
     mpirun = [Path(sys.executable).with_name("mpirun"), "--allow-run-as-root", "--oversubscribe"]
     flags = ["--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl", "self,vader", "-n", 3]
     job = running.start(*flags, "sh", "-c", each, program=mpirun, env={"OMP_NUM_THREADS": "1"})
