@@ -15,8 +15,8 @@ import torch
 from measuring import GPUCHECK, median_seconds
 
 from gpucheck.train.clients.coordinator import Coordinator
+from gpucheck.train.clients.settings import ClientsSettings
 from gpucheck.train.clients.task import load_task
-from gpucheck.train.config.settings import Settings
 
 REPEATS = 3
 JOB = {
@@ -32,8 +32,8 @@ ROUNDS = {"mlp": 40, "cnn": 6}
 def plain_round_s(model: str) -> float:
     """FedAvg as one would write it by hand."""
     torch.set_num_threads(1)
-    settings, random = Settings(**JOB, model=model), np.random.default_rng(0)
-    task = load_task(settings, torch.device("cpu"))
+    settings, random = ClientsSettings(**JOB, model=model), np.random.default_rng(0)
+    task, partition = load_task(settings, torch.device("cpu"))
     ((inputs, targets),) = task.train.batches(np.arange(len(task.train))[None])
     state, seconds = copy.deepcopy(task.model.state_dict()), []
     for _ in range(ROUNDS[model]):
@@ -41,9 +41,9 @@ def plain_round_s(model: str) -> float:
         for client in random.choice(settings.num_clients, settings.num_participants, replace=False):
             task.model.load_state_dict(state)
             optimiser = torch.optim.SGD(task.model.parameters(), 0.04, 0.9, weight_decay=5e-4)
-            own = task.clients.samples_of(client)
+            samples = partition.samples_of(client)
             for batch in torch.from_numpy(
-                random.choice(own, (settings.local_steps, settings.batch_size))
+                random.choice(samples, (settings.local_steps, settings.batch_size))
             ):
                 optimiser.zero_grad()
                 torch.nn.functional.cross_entropy(
@@ -78,7 +78,7 @@ def own_run(ranks: int, **job: object) -> tuple[float, int]:
 
 def selection() -> None:
     sizes = np.random.default_rng(0).integers(32, 500, 1_000_000)
-    coordinator = Coordinator(Settings(sample_mode="oort", num_participants=100), sizes, 0)
+    coordinator = Coordinator(ClientsSettings(sample_mode="oort", num_participants=100), sizes, 0)
     for explored in (0.001, 0.9):
         state = coordinator.state()
         state["times_heard"][: int(explored * len(sizes))] = state["last_round"][

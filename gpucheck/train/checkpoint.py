@@ -1,4 +1,4 @@
-"""A checkpoint: one safetensors file. docs/train.md gives the format."""
+"""Writes and reads a checkpoint, which is one safetensors file."""
 
 from pathlib import Path
 from typing import Any
@@ -10,32 +10,35 @@ import safetensors.numpy
 
 from gpucheck.model.errors import InputError
 from gpucheck.model.training import Round
-from gpucheck.train.arrays import State
-from gpucheck.train.config.settings import PATH_KEYS, CommonSettings
+from gpucheck.train.config.settings import CommonSettings
+from gpucheck.train.types import State
 
 FORMAT = 1
-# A resumed run with other values for these is still the same run.
-_FREE_TO_CHANGE = {
-    *("rounds", "eval_interval", "checkpoint_interval", "test_bsz", "threads"),
-    *("job_name", "log_path", "sites", *PATH_KEYS),
-}
+_FREE_KEYS = ("job_name", "log_path", "rounds", "checkpoint_interval")  # on resuming, in any mode
 
 
 class Progress(msgspec.Struct):
     settings: dict[str, Any]
-    fingerprint: int  # of the model's shape and the clients' data
+    fingerprint: int  # a checksum of the data, which a resumed run must match
     history: list[Round]
 
 
-def encode(progress: Progress, arrays: State) -> bytes:
+def encode(
+    settings: CommonSettings, fingerprint: int, history: list[Round], arrays: State
+) -> bytes:
+    progress = Progress(msgspec.to_builtins(settings), fingerprint, history)
     # As an array, because safetensors limits the size of its metadata.
     described = np.frombuffer(msgspec.json.encode(progress), np.uint8)
     return safetensors.numpy.save(arrays | {"progress": described}, {"format": str(FORMAT)})
 
 
-def decode(data: bytes) -> tuple[Progress, State]:
+def decode(data: bytes, fingerprint: int, covered: str) -> tuple[list[Round], State]:
+    """Give the history and the arrays. `covered` says what the fingerprint stands for."""
     arrays = {name: array.copy() for name, array in safetensors.numpy.load(data).items()}
-    return msgspec.json.decode(arrays.pop("progress").tobytes(), type=Progress), arrays
+    progress = msgspec.json.decode(arrays.pop("progress").tobytes(), type=Progress)
+    if progress.fingerprint != fingerprint:
+        raise InputError(f"the checkpoint is from a run with other {covered}")
+    return progress.history, arrays
 
 
 def read_progress(path: Path) -> Progress:
@@ -55,12 +58,9 @@ def require_same_job(progress: Progress, settings: CommonSettings, path: Path) -
     changes = [
         f"{key} was {old}, and is now {now[key]}"
         for key, old in progress.settings.items()
-        if key in now
-        and (
-            bool(old) != bool(now[key])
-            if key in PATH_KEYS
-            else key not in _FREE_TO_CHANGE and old != now[key]
-        )
+        if key in now and key not in (*_FREE_KEYS, *settings.free_keys)
+        # A file may move, but not come or go.
+        if (bool(old) != bool(now[key]) if key in settings.path_keys else old != now[key])
     ]
     if changes:
         raise InputError(f"{path} is from another job:", *changes)

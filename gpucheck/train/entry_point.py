@@ -1,15 +1,18 @@
 """The program of a training rank."""
 
+import pkgutil
+
 import msgspec
 
 from gpucheck.runtime.rank.context import RankContext
+from gpucheck.train.modes import MODES
 from gpucheck.train.protocol import TrainOrder
 
 
-def run(rank: RankContext, payload: msgspec.Raw) -> None:
+def run(context: RankContext, payload: msgspec.Raw) -> None:
     order = msgspec.json.decode(payload, type=TrainOrder)
-    world = rank.start_mpi(threads=order.settings.mode == "paramserv")
-    from gpucheck.train.clients.rank import ClientsRank
-    from gpucheck.train.sites.rank import SiteRank
-
-    (SiteRank if order.sites else ClientsRank)(rank, order, world).run()
+    mode = MODES[order.settings["mode"]]
+    settings = msgspec.convert(order.settings, mode.config.settings_type)
+    # MPI starts first, since importing a rank's class would start it with the wrong settings.
+    world = context.start_mpi(threads=settings.needs_mpi_threads)
+    pkgutil.resolve_name(mode.rank)(context, order, settings, world).run()

@@ -1,8 +1,9 @@
 """What the launcher tells a training rank, and what the rank reports back."""
 
 import traceback
+from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
@@ -10,39 +11,41 @@ from gpucheck.model.findings import Finding
 from gpucheck.model.training import Round
 from gpucheck.runtime.protocol.errors import describe
 from gpucheck.runtime.protocol.messages import Message
-from gpucheck.train.sites.settings import AnySettings
 
-_FRAMES = 8
+CHECKPOINT_FILE = "checkpoint.safetensors"
+_FRAMES_KEPT = 8
 
 
 class TrainOrder(Struct):
-    settings: AnySettings
+    settings: dict[str, Any]
     module_folders: list[str]
-    devices: list[int]  # a number for each rank's
+    devices: list[int]  # by rank; ranks that share a GPU have the same number
     least_devices: int
-    sites: list[str]  # each rank's; empty in clients mode
+    sites: list[str]  # by rank; empty in a mode without sites
     first_address: str  # of rank 0, on the planned network
 
 
-class Mishap(Struct, frozen=True):
-    """An exception on a rank."""
+class RankError(Struct, frozen=True):
+    """An exception that a rank caught."""
 
-    error: str
-    traceback: list[str] = field(default_factory=list)
+    message: str
+    details: tuple[str, ...] = ()  # the traceback, or more lines about a bad input
     is_bad_input: bool = False
+    missing_module: str | None = None
 
-
-def mishap_of(error: BaseException) -> Mishap:
-    if isinstance(error, InputError):
-        return Mishap(error.args[0][:1000], list(error.args[1:]), is_bad_input=True)
-    frames = traceback.extract_tb(error.__traceback__)[-_FRAMES:]
-    lines = [f"{one.filename}:{one.lineno}, in {one.name}: {one.line}" for one in frames]
-    return Mishap(describe(error), lines)
+    @classmethod
+    def of(cls, error: BaseException) -> "RankError":
+        if isinstance(error, InputError):
+            return cls(error.args[0][:1000], error.args[1:], is_bad_input=True)
+        frames = traceback.extract_tb(error.__traceback__)[-_FRAMES_KEPT:]
+        lines = tuple(f"{at.filename}:{at.lineno}, in {at.name}: {at.line}" for at in frames)
+        module = error.name if isinstance(error, ModuleNotFoundError) else None
+        return cls(describe(error), lines, missing_module=module)
 
 
 class Validated(Message):
     rank: int
-    mishap: Mishap | None
+    error: RankError | None
 
 
 class Started(Message):
@@ -71,16 +74,18 @@ class RoundDone(Message):
 
 
 class WorkFailed(Message):
+    """A client's training or a test raised an error, and the rank goes on."""
+
     rank: int
-    work: str  # a client of a round, or a test
-    mishap: Mishap
+    work: str
+    error: RankError
 
 
 class Crashed(Message):
-    """Comes before Failed, with what only a training rank knows."""
+    """The rank is about to end with an error."""
 
     rank: int
-    mishap: Mishap
+    error: RankError
     device_works: bool
 
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpucheck.train.arrays import Floats, Indices
-from gpucheck.train.config.settings import Settings
+from gpucheck.train.clients.settings import ClientsSettings
+from gpucheck.train.types import Floats, Indices
 
 _PASSES = 3  # forward, and a backward pass of twice the cost
 _MOST_EXTRA_STEPS = 10  # times local_steps
@@ -27,7 +27,7 @@ class Schedule(NamedTuple):
 
 
 def completion_times(
-    settings: Settings, compute: Floats, bandwidth_kbit_s: Floats, model_bytes: int
+    settings: ClientsSettings, compute: Floats, bandwidth_kbit_s: Floats, model_bytes: int
 ) -> Times:
     samples = _PASSES * settings.batch_size * settings.local_steps
     if settings.dialect == "fedscale":  # there, the figure is milliseconds for a sample
@@ -37,8 +37,10 @@ def completion_times(
     return Times(scale * samples / compute, transfer_s)
 
 
-def schedule(settings: Settings, times: Times, importance: Floats, sizes: Indices) -> Schedule:
-    """For the clients that a round has kept."""
+def schedule(
+    settings: ClientsSettings, times: Times, importance: Floats, sizes: Indices
+) -> Schedule:
+    """Give each kept client its steps and its dropout rate, and the round its duration."""
     count, usual = len(sizes), settings.local_steps
     dropout, steps = np.zeros(count), np.full(count, usual)
     if settings.enable_dropout:

@@ -1,15 +1,15 @@
-"""Who trains in each round, and what the simulated clock says. Only the first rank runs this."""
+"""Chooses each round's clients and keeps the simulated clock. Only the first rank runs this."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from gpucheck.model.errors import InputError
-from gpucheck.train.arrays import Floats, Indices, Mask, State
 from gpucheck.train.clients import clock
 from gpucheck.train.clients.oort import Oort
 from gpucheck.train.clients.profiles import read_availability, read_speeds
-from gpucheck.train.config.settings import Settings
+from gpucheck.train.clients.settings import ClientsSettings
+from gpucheck.train.types import Floats, Indices, Mask, State
 
 _JUST_AFTER_S = 1e-3
 
@@ -21,10 +21,9 @@ class Work(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, settings: Settings, sizes: Indices, model_bytes: int) -> None:
-        self.usable: Mask = (sizes >= max(1, settings.filter_less)) & (
-            sizes <= settings.filter_more
-        )
+    def __init__(self, settings: ClientsSettings, sizes: Indices, model_bytes: int) -> None:
+        least, most = max(1, settings.filter_less), settings.filter_more
+        self.usable: Mask = (sizes >= least) & (sizes <= most)
         if not self.usable.any():
             raise InputError(
                 f"filter_less ({settings.filter_less:g}) and filter_more leave no client: "
@@ -44,7 +43,7 @@ class Coordinator:
         self._online()  # so that a trace with nobody in it is refused before round 1
 
     def begin(self, round_number: int) -> Work:
-        """Also moves the clock to the round's end."""
+        """Choose the round's clients, and move the clock to its end."""
         settings, online = self._settings, self._online()
         # A round's random stream depends on nothing but its number, so it needs no saving.
         random = np.random.default_rng([settings.sample_seed, settings.seed, round_number])
@@ -67,18 +66,18 @@ class Coordinator:
         self.clock_s += plan.duration_s
         return Work(kept, plan.steps, plan.dropout)
 
-    def hear(self, round_number: int, losses: Floats, norms: Floats, samples: Floats) -> None:
-        """From each kept client: its root mean squared loss, its update's norm, and its samples."""
+    def record(self, round_number: int, losses: Floats, norms: Floats, samples: Floats) -> None:
+        """Record each kept client's root mean squared loss, update norm and number of samples."""
         seen = np.minimum(self._sizes[self._kept], samples)
         self._importance[self._kept] = importance = norms * seen / 100
         if len(importance):
             self._importance[self._stragglers] = importance.mean()
         if self._oort:
-            self._oort.hear(self._kept, losses * seen, self._stragglers, round_number)
+            self._oort.record(self._kept, losses * seen, self._stragglers, round_number)
 
     def state(self) -> State:
-        own = {"clock_s": np.array([self.clock_s]), "importance": self._importance}
-        return own | (self._oort.state if self._oort else {})
+        arrays = {"clock_s": np.array([self.clock_s]), "importance": self._importance}
+        return arrays | (self._oort.state if self._oort else {})
 
     def restore(self, state: State) -> None:
         self.clock_s, self._importance = float(state["clock_s"][0]), state["importance"]
@@ -93,7 +92,7 @@ class Coordinator:
         return random.choice(candidates, min(count, len(candidates)), replace=False)
 
     def _online(self) -> Mask:
-        """If nobody is, the clock first moves on to when somebody is."""
+        """Tell which clients are online. If none is, first move the clock on until one is."""
         if not (availability := self._availability):
             return self.usable
         if not (online := self.usable & availability.everyone_at(self.clock_s)).any():

@@ -14,11 +14,9 @@ ONLY_IN_PYRAMIDFL = {*FROM_PYRAMIDFL, "enable_adapt_local_epoch", "enable_dropou
 ONLY_IN_FEDSCALE = set(FROM_PYRAMIDFL.values())
 OTHER_NAMES = FROM_PYRAMIDFL | {"dump_epoch": "checkpoint_interval"}
 
-# By a value's letters and digits alone.
 SPELLINGS = {
     "gradient_policy": {"fedyogi": "yogi", "prox": "fedprox", "avg": "fedavg"},
     "data_set": {"openimage": "openImg", "fmnist": "fashion_mnist"},
-    "runtime_balancing": {"runmin": "BASELINE"},
 }
 
 FEDSCALE_DEFAULTS = {
@@ -40,12 +38,9 @@ FEDSCALE_DEFAULTS = {
     "yogi_beta": 0.9,
     "yogi_beta2": 0.99,
 }
-DEFAULT_MODELS = {"digits": "mlp", "mnist": "cnn", "fashion_mnist": "cnn"}
-DEFAULT_FOLDERS = {"cifar10": "~/cifar10", "fashion_mnist": "/usr/share/datasets/fashion-mnist"}
 # A model's cost beside MobileNet's, as those systems profiled it.
 RELATIVE_COST = {"shufflenet": 0.0644 / 0.0554, "resnet": 0.135 / 0.0554}
 
-NO_EFFECT_AT_THE_TOP = {"executor_entry", "aggregator_entry", "use_container", "ps_port"}
 _NO_EFFECT = """
     adam_epsilon arrival_interval async_buffer async_mode backbone backend bidirectional block_size
     cache_dir capacity_bin cfg_file checkin_period clf_block_size clip_threshold conf_path

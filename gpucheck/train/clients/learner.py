@@ -1,17 +1,18 @@
 """One device's work: train a client from the global weights, or test them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpucheck.train.arrays import Indices
-from gpucheck.train.clients.task import Task
-from gpucheck.train.config.settings import Settings
+from gpucheck.train.clients.settings import ClientsSettings
+from gpucheck.train.clients.task import load_task
 from gpucheck.train.pytorch.flat_model import FlatModel
 from gpucheck.train.pytorch.seeding import seed_everything
+from gpucheck.train.pytorch.task import sum_test
+from gpucheck.train.types import Heartbeat, Indices
 
 
 class Feedback(NamedTuple):
@@ -23,16 +24,16 @@ class Feedback(NamedTuple):
 
 class Learner:
     def __init__(
-        self, settings: Settings, task: Task, device: torch.device, beat: Callable[[], object]
+        self, settings: ClientsSettings, device: torch.device, heartbeat: Heartbeat
     ) -> None:
-        """`beat` is called after each batch, as a sign of life."""
-        self.task, self.model = task, FlatModel(task.model, device)
-        self._settings, self._device, self._beat = settings, device, beat
+        self.task, self.clients = load_task(settings, device)
+        self.model = FlatModel(self.task.model, device)
+        self._settings, self._device, self._heartbeat = settings, device, heartbeat
         self._velocity = torch.zeros_like(self.model.parameters)
         self._is_proximal = settings.proxy_avg or settings.gradient_policy == "fedprox"
 
     def check(self, weights: Tensor, clients: list[int]) -> None:
-        """The real model, forward and backward on a real batch, and then as testing runs it."""
+        """Run a real batch forward and backward, and test one. Raise if the device cannot."""
         for client in clients:  # a bad sample is one client's fault, and not the device's
             try:
                 if np.isfinite(self.train(weights, client, 0, steps=1, dropout=0)).all():
@@ -46,11 +47,11 @@ class Learner:
     def train(
         self, weights: Tensor, client: int, round_number: int, steps: int, dropout: float
     ) -> Feedback:
-        """Leaves the client's update, its weights less the global ones, in `model.weights`."""
+        """Train a client, and leave its update (its weights less `weights`) in `model.weights`."""
         settings, model = self._settings, self.model
         random = np.random.default_rng([settings.seed, round_number, client])
         seed_everything(int(random.integers(2**63)), self._device)
-        samples = self.task.clients.samples_of(client)
+        samples = self.clients.samples_of(client)
         rows = shuffled_batches(samples, settings.batch_size, steps, random)
         rate, count = settings.learning_rate_in(round_number), len(model.parameters)
         model.load(weights)
@@ -69,7 +70,7 @@ class Learner:
             model.parameters.sub_(self._velocity, alpha=rate)
             if self._is_proximal:
                 model.parameters.lerp_(weights[:count], rate * settings.proxy_mu)
-            self._beat()
+            self._heartbeat()
 
         model.weights.sub_(weights)
         norm = float(model.parameters.norm() + 0 * model.weights[count:].sum())
@@ -80,30 +81,20 @@ class Learner:
                     tensor.zero_()
         return self._feedback(losses, rows, len(samples), norm)
 
-    def test(self, weights: Tensor, rank: int, ranks: int) -> tuple[float, float, int]:
-        """Sums over this rank's share of the batches: loss, right answers, and samples judged."""
-        test, size = self.task.test, self._settings.test_bsz
-        self.model.load(weights)
-        self.model.module.eval()
-        sums, judged = torch.zeros(2, dtype=torch.float64, device=self._device), 0
-        for start in range(rank * size, len(test), ranks * size):
-            seed_everything(start, self._device)
-            ((inputs, targets),) = test.batches(
-                np.arange(start, min(len(test), start + size))[None]
-            )
-            with torch.no_grad():
-                outputs = self.model.module(inputs)
-                sums[0] += self.task.loss(outputs, targets).mean() * len(targets)
-            if is_classification(outputs, targets):
-                sums[1] += (outputs.argmax(1) == targets).sum()
-                judged += len(targets)
-            self._beat()
-        loss, right = sums.tolist()
-        return loss, right, judged
+    def test(self, weights: Tensor, rank: int, ranks: int) -> Tensor:
+        """Test this rank's share of the batches, and give the sums of `sum_test`."""
+        count, size = len(self.task.test), self._settings.test_bsz
+
+        def batches() -> Iterator[Indices]:
+            for start in range(rank * size, count, ranks * size):
+                seed_everything(start, self._device)  # the same on any number of ranks
+                yield np.arange(start, min(count, start + size))
+
+        return sum_test(self.task, self.model, weights, batches(), self._heartbeat)
 
     def _feedback(self, losses: list[Tensor], rows: Indices, samples: int, norm: float) -> Feedback:
         # A loss may come as one number, one for each sample, or more.
-        means = [own if own.ndim <= 1 else own.flatten(1).mean(1) for own in losses]
+        means = [loss if loss.ndim <= 1 else loss.flatten(1).mean(1) for loss in losses]
         values = torch.stack(means).reshape(len(losses), -1).cpu().numpy().astype(np.float64)
         first_pass = np.square(values[: samples // rows.shape[1]]).mean(1).tolist()
         smoothed, decay = first_pass[0], self._settings.loss_decay
@@ -115,13 +106,8 @@ class Learner:
 def shuffled_batches(
     samples: Indices, size: int, steps: int, random: np.random.Generator
 ) -> Indices:
-    """Reshuffled for each pass, without a pass's incomplete last batch."""
+    """Give `steps` batches. Each pass over the samples is shuffled, and drops its remainder."""
     size = min(size, len(samples))
     per_pass = len(samples) // size
     passes = [random.permutation(samples)[: per_pass * size] for _ in range(-(-steps // per_pass))]
     return np.concatenate(passes).reshape(-1, size)[:steps]
-
-
-def is_classification(outputs: Any, targets: Tensor) -> bool:
-    is_scores = isinstance(outputs, Tensor) and outputs.ndim == 2 and outputs.shape[1] > 1
-    return is_scores and targets.ndim == 1 and not targets.is_floating_point()

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from gpucheck.train.arrays import Floats, Indices, Mask, State
-from gpucheck.train.config.settings import Settings
+from gpucheck.train.clients.settings import ClientsSettings
+from gpucheck.train.types import Floats, Indices, Mask, State
 
 _FLAT, _SHARP = 0.1, 5.0  # changes in utility that move the pacer
 _LEAST_SPAN, _LEAST_WEIGHT = 1e-4, 1e-300
@@ -15,15 +15,12 @@ _FEDSCALE_POOL = 10
 
 class Oort:
     def __init__(
-        self, settings: Settings, sizes: Indices, durations_s: Floats, usable: Mask
+        self, settings: ClientsSettings, sizes: Indices, durations_s: Floats, usable: Mask
     ) -> None:
         self._settings, self._durations_s = settings, durations_s
         self._sorted_durations_s = np.sort(durations_s[usable])
-        most = (
-            math.inf
-            if settings.dialect == "pyramidfl"
-            else settings.batch_size * settings.local_steps
-        )
+        samples_per_round = settings.batch_size * settings.local_steps
+        most = math.inf if settings.dialect == "pyramidfl" else samples_per_round
         self.state: State = {
             "utility": np.minimum(sizes, most).astype(np.float64),
             "last_round": np.zeros(len(sizes), np.int32),
@@ -38,7 +35,7 @@ class Oort:
     def select(self, count: int, online: Mask, round_number: int, random: Generator) -> Indices:
         state, settings = self.state, self._settings
         self._pace(round_number)
-        is_explored, allowed = state["times_heard"] > 0, online & ~self._barred()
+        is_explored, allowed = state["times_heard"] > 0, online & ~self._blacklisted()
         self._exploited = np.zeros(0, np.int64)
         candidates = np.flatnonzero(allowed)
         if len(candidates) <= count:
@@ -65,7 +62,7 @@ class Oort:
         rest = random.choice(np.flatnonzero(allowed), count - len(chosen), replace=False)
         return np.concatenate([chosen, rest])
 
-    def hear(
+    def record(
         self, trained: Indices, utilities: Floats, stragglers: Indices, round_number: int
     ) -> None:
         state = self.state
@@ -117,6 +114,7 @@ class Oort:
         return ratios**self._settings.round_penalty
 
     def _pace(self, round_number: int) -> None:
+        """Admit slower clients when utility has stalled, and fewer when it has leapt."""
         window, step = self._settings.pacer_step, self._settings.pacer_delta
         if round_number < 2 * window or round_number % window:
             return
@@ -127,7 +125,7 @@ class Oort:
         elif abs(recent - earlier) >= _SHARP * earlier:
             percentile[0] = max(step, percentile[0] - step)
 
-    def _barred(self) -> Mask:
+    def _blacklisted(self) -> Mask:
         times_heard, limit = self.state["times_heard"], self._settings.blacklist_rounds
         barred = np.zeros(len(times_heard), np.bool_)
         if limit >= 0:
@@ -146,6 +144,6 @@ def _largest(values: Floats, place: int) -> float:
 
 
 def _draw(weights: Floats, count: int, random: Generator) -> Indices:
-    """Without replacement and in proportion to weight: the first to arrive in a race."""
+    """Draw positions without replacement and in proportion to weight, by an exponential race."""
     arrivals = random.standard_exponential(len(weights)) / weights.clip(_LEAST_WEIGHT)
     return np.flatnonzero(arrivals <= np.partition(arrivals, count - 1)[count - 1])[:count]

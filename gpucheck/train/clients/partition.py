@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from gpucheck.model.errors import InputError
-from gpucheck.train.arrays import Indices
-from gpucheck.train.config.settings import MAX_CLIENTS, Settings
+from gpucheck.train.clients.settings import ClientsSettings
+from gpucheck.train.config.settings import MAX_COUNT
 from gpucheck.train.data.tables import TextRows
+from gpucheck.train.types import Indices
 
 
 class Partition:
     def __init__(self, samples: Indices, sizes: Indices) -> None:
-        """`samples` has the first client's, then the second's, and so on."""
+        """`samples` lists the first client's sample numbers, then the second's, and so on."""
         self.sizes, self._samples = sizes, samples
         self._ends = np.cumsum(sizes)
 
@@ -23,24 +24,22 @@ class Partition:
 
 
 def by_owner(owners: Indices, clients: int = 0) -> Partition:
-    """A sample whose owner is negative has none."""
+    """Group samples by their client's number. A negative number leaves the sample out."""
     owned = np.flatnonzero(owners >= 0)
     order = owned[np.argsort(owners[owned], kind="stable")]
     return Partition(order, np.bincount(owners[owned], minlength=clients))
 
 
 def from_lists(lists: Sequence[Sequence[int]], count: int) -> Partition:
-    samples = np.concatenate([np.zeros(0, np.int64), *(np.asarray(own, np.int64) for own in lists)])
+    samples = np.concatenate([np.zeros(0, np.int64), *(np.asarray(ids, np.int64) for ids in lists)])
     if not len(samples) or not 0 <= samples.min() <= samples.max() < count:
         raise InputError(f"the task's clients must be lists of indices below {count}")
-    return Partition(samples, np.array([len(own) for own in lists]))
+    return Partition(samples, np.array([len(ids) for ids in lists]))
 
 
-def split(settings: Settings, count: int, labels: Indices | None) -> Partition:
-    clients, random = (
-        settings.num_clients or settings.num_participants,
-        np.random.default_rng(settings.seed),
-    )
+def split(settings: ClientsSettings, count: int, labels: Indices | None) -> Partition:
+    clients = settings.num_clients or settings.num_participants
+    random = np.random.default_rng(settings.seed)
     if settings.dirichlet_alpha is None or settings.enforce_random:
         return by_owner(random.permutation(count) % clients, clients)
     if labels is None:
@@ -61,8 +60,8 @@ def from_csv(rows: TextRows, count: int, path: str) -> Partition:
 
 
 def from_pickle(owners: dict[Any, Any], files: Sequence[str], path: str) -> Partition:
-    if not all(isinstance(owner, int) and 0 <= owner < MAX_CLIENTS for owner in owners.values()):
-        raise InputError(f"{path}: expected a client number below {MAX_CLIENTS:,} for each sample")
+    if not all(isinstance(owner, int) and 0 <= owner < MAX_COUNT for owner in owners.values()):
+        raise InputError(f"{path}: expected a client number below {MAX_COUNT:,} for each sample")
     names = [PurePosixPath(file).name for file in files]
     found = np.array([owners.get(name.partition("__")[0], owners.get(name, -1)) for name in names])
     if not (found >= 0).any():

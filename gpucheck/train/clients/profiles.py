@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from gpucheck.model.errors import InputError
-from gpucheck.train.arrays import Floats, Indices, Mask
 from gpucheck.train.data.tables import read_table
+from gpucheck.train.types import Floats, Indices, Mask
 
 Trace = tuple[Floats, Floats, float]  # starts, ends, period
 
 
 def read_speeds(path: str | None, clients: int) -> tuple[Floats, Floats]:
-    """Each client's compute figure, and its bandwidth in kbit/s."""
+    """Give each client's compute figure, and its bandwidth in kbit/s."""
     if path is None:
         return np.ones(clients), np.ones(clients)
     table = read_table(path, 3, ("computation", "communication"))
@@ -32,8 +32,8 @@ def read_speeds(path: str | None, clients: int) -> tuple[Floats, Floats]:
                 raise ValueError
         except (KeyError, TypeError, ValueError):
             raise InputError(f"{origin}: expected an id, then two speeds above 0") from None
-    own = np.array([speeds[key] for key in sorted(speeds)])[_entries_of(clients, len(speeds))]
-    return own[:, 0].copy(), own[:, 1].copy()
+    chosen = np.array([speeds[key] for key in sorted(speeds)])[_entries_of(clients, len(speeds))]
+    return chosen[:, 0].copy(), chosen[:, 1].copy()
 
 
 def read_availability(path: str | None, clients: int) -> "Availability | None":
@@ -60,7 +60,7 @@ def read_availability(path: str | None, clients: int) -> "Availability | None":
 
 
 class Availability:
-    """All the traces lie end to end on one axis, so one bisection answers for every client."""
+    """When clients are online. The traces lie end to end, so one bisection serves them all."""
 
     def __init__(self, traces: list[Trace], clients: int) -> None:
         self._entries = _entries_of(clients, len(traces))
@@ -82,7 +82,7 @@ class Availability:
         return self._is_online(self._entries[clients], clocks_s)
 
     def wait_s(self, clients: Indices, clock_s: float) -> float:
-        """Until the first of these offline clients comes online; infinite if none ever does."""
+        """Give the time until one of these clients comes online, or infinity if none ever does."""
         entries = np.unique(self._entries[clients])
         periods, origins = self._periods[entries], self._origins[entries]
         phases = clock_s % periods
@@ -97,7 +97,7 @@ class Availability:
 
 
 def _entries_of(clients: int, entries: int) -> Indices:
-    """Client i, counted from 1, has entry max(1, i mod N), as in Oort and PyramidFL."""
+    """Give client i, counted from 1, entry max(1, i mod N), as Oort and PyramidFL do."""
     return np.maximum(1, np.arange(1, clients + 1) % entries) - 1
 
 

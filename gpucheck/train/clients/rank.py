@@ -8,67 +8,56 @@ from mpi4py import MPI
 from gpucheck.collectives.communicator import Communicator
 from gpucheck.collectives.mpi import gather_numbers
 from gpucheck.model.causes import Cause
-from gpucheck.train import protocol
-from gpucheck.train.config.settings import Settings
-from gpucheck.train.protocol import Mishap, mishap_of
+from gpucheck.train.clients.settings import ClientsSettings
+from gpucheck.train.protocol import RankError, Started, Stopped, Validated
 from gpucheck.train.rank import TrainRank
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # torch is imported during validation, so that a broken one is reported
     from gpucheck.train.clients.federation import Federation
 
-_FAILED = -1
+_FAILED = -1  # in place of a fingerprint
 
 
-class ClientsRank(TrainRank):
+class ClientsRank(TrainRank[ClientsSettings]):
     def run(self) -> None:
         federation = self._validate(self._share_checkpoint())
-        self.begin("waiting for the other devices' validation")
-        fingerprints = gather_numbers(
-            self._world, [federation.fingerprint if federation else _FAILED]
-        )
-        members = self._members(fingerprints[:, 0].tolist())
-        is_member = self._world.rank in members
-        group = self._world.Split(0 if is_member else MPI.UNDEFINED, self._world.rank)
+        self._reporter.begin("waiting for the other devices' validation")
+        fingerprint = federation.fingerprint if federation else _FAILED
+        is_member = self._is_member(gather_numbers(self._world, [fingerprint])[:, 0].tolist())
+        group = self._world.Split(0 if is_member else MPI.UNDEFINED, self._rank)
         if federation and is_member:
             with self._context.connect(MPI.Intracomm(group)) as comm:
                 self._train(federation, comm, MPI.Intracomm(group))
 
-    def failed(self, work: str, error: Exception) -> None:
-        self._emit(protocol.WorkFailed(self._world.rank, work, mishap_of(error)))
-
     def _validate(self, saved: bytes) -> "Federation | None":
-        order, rank = self._order, self._world.rank
-        self.begin("loading torch")
-        assert isinstance(order.settings, Settings)
+        reporter = self._reporter
+        reporter.begin("loading torch")
         try:
             from gpucheck.train.clients.federation import Federation
             from gpucheck.train.pytorch.binding import bind
 
-            self.detail("loading the model and data")
-            device = bind(self._job.gpus[rank], order.settings.threads)
-            federation = Federation(order.settings, device, self.beat)
-            self.detail("a real batch, forward and backward")
+            reporter.detail("loading the model and data")
+            device = bind(self._context.job.gpus[self._rank], self._settings.threads)
+            federation = Federation(self._settings, device, reporter.heartbeat)
+            reporter.detail("a real batch, forward and backward")
             federation.check_device()
             if saved:
                 federation.restore(saved)
         except (Exception, SystemExit) as error:
-            self._emit(protocol.Validated(rank, mishap_of(error)))
+            reporter.send(Validated(self._rank, RankError.of(error)))
             return None
         return federation
 
-    def _members(self, fingerprints: list[float]) -> list[int]:
-        """Every rank works out the same answer; it is empty if those that passed are too few."""
-        order, rank = self._order, self._world.rank
-        counts = Counter(own for own in fingerprints if own != _FAILED)
+    def _is_member(self, fingerprints: list[float]) -> bool:
+        """Tell whether this rank trains. Its device must have passed, and so must enough others."""
+        devices, rank = self._order.devices, self._rank
+        counts = Counter(found for found in fingerprints if found != _FAILED)
         usual = counts.most_common(1)[0][0] if counts else None
         if fingerprints[rank] != _FAILED:
-            differs = Mishap("its data, client map or model is unlike the other ranks'")
-            self._emit(protocol.Validated(rank, None if fingerprints[rank] == usual else differs))
-        bad = {
-            device for device, own in zip(order.devices, fingerprints, strict=True) if own != usual
-        }
-        members = [number for number, device in enumerate(order.devices) if device not in bad]
-        return members if len(set(order.devices) - bad) >= order.least_devices else []
+            differs = RankError("its data, client map or model is unlike the other ranks'")
+            self._reporter.send(Validated(rank, None if fingerprints[rank] == usual else differs))
+        bad = {devices[other] for other, found in enumerate(fingerprints) if found != usual}
+        return devices[rank] not in bad and len(set(devices) - bad) >= self._order.least_devices
 
     def _train(self, federation: "Federation", comm: Communicator, group: MPI.Intracomm) -> None:
         from gpucheck.train.clients.rounds import Rounds
@@ -77,9 +66,9 @@ class ClientsRank(TrainRank):
         if not self._all_reduce_is_right(comm, group):
             return
         if comm.rank == 0:
-            self._emit(protocol.Started(federation.describe()))
-        exchange = Exchange(comm, through_host=self._job.backend == "mpi")
+            self._reporter.send(Started(federation.describe()))
+        exchange = Exchange(comm, through_host=self._context.job.backend == "mpi")
         with self._training(federation.check_device):
-            reason = Rounds(federation, exchange, group, self).run()
+            reason = Rounds(federation, exchange, group, self._reporter).run()
             if reason and comm.rank == 0:
-                self._emit(protocol.Stopped(Cause.NO_UPDATE, reason))
+                self._reporter.send(Stopped(Cause.NO_UPDATE, reason))

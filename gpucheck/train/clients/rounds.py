@@ -3,19 +3,20 @@
 import heapq
 import math
 import time
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from gpucheck.model.job import StepKind
 from gpucheck.model.training import Round
-from gpucheck.train.arrays import Floats, Indices
 from gpucheck.train.clients.coordinator import Work
 from gpucheck.train.clients.federation import Federation
 from gpucheck.train.clients.learner import Feedback
-from gpucheck.train.file_names import CHECKPOINT_FILE, MODEL_FILE
+from gpucheck.train.protocol import CHECKPOINT_FILE, RankError, RoundDone, WorkFailed
 from gpucheck.train.pytorch.exchange import Exchange
+from gpucheck.train.pytorch.task import metrics_of
+from gpucheck.train.reporter import Reporter
+from gpucheck.train.types import Floats, Indices
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -25,68 +26,42 @@ _COLUMNS = 1 + len(Feedback._fields)  # the outcome comes first
 _NAN_ROUNDS, _NAN_ROUNDS_AT_THE_END = 10, 2  # in a row, with no other update
 
 
-class Observer(Protocol):
-    def begin(self, stage: str, kind: StepKind = "work") -> None:
-        """Every rank calls this equally often, so the one that is behind can be found."""
-
-    def detail(self, stage: str) -> None: ...
-
-    def failed(self, work: str, error: Exception) -> None: ...
-
-    def finished(self, result: Round) -> None: ...
-
-    def save(self, name: str, data: bytes) -> None: ...
-
-
 class Rounds:
     def __init__(
-        self, federation: Federation, exchange: Exchange, group: "MPI.Intracomm", observer: Observer
+        self, federation: Federation, exchange: Exchange, group: "MPI.Intracomm", reporter: Reporter
     ) -> None:
         self._federation, self._exchange, self._group = federation, exchange, group
-        self._observer, self._settings = observer, federation.settings
+        self._reporter, self._settings = reporter, federation.settings
         self._weights = federation.server.weights
         # The updates' sum, then a row of feedback for each client: one all-reduce carries both.
         count = len(self._weights) + _COLUMNS * self._settings.num_participants
         self._totals = torch.zeros(count, dtype=torch.float64, device=self._weights.device)
-        self._leads = exchange.rank == 0
+        self._is_first = exchange.rank == 0
 
     def run(self) -> str | None:
-        """Gives the reason, if it had to stop early."""
-        federation, settings, observer = self._federation, self._settings, self._observer
+        """Run the remaining rounds. If the run fails, give the reason."""
+        federation, settings, reporter = self._federation, self._settings, self._reporter
         history = federation.history
-        self._share_weights()
+        self._exchange.broadcast(self._weights)
         started = time.monotonic() - (history[-1].wall_s if history else 0)
         for number in range(len(history) + 1, settings.rounds + 1):
             history.append(self._round(number, started))
-            if self._leads:
-                observer.finished(history[-1])
+            if self._is_first:
+                reporter.send(RoundDone(history[-1]))
             if reason := _reason_to_stop(history, is_last=number == settings.rounds):
                 return reason
-            if (
-                self._leads
-                and number % settings.checkpoint_interval == 0
-                and number < settings.rounds
-            ):
-                observer.save(CHECKPOINT_FILE, federation.checkpoint_file())
-        if self._leads:
-            observer.save(CHECKPOINT_FILE, federation.checkpoint_file())
-            observer.save(MODEL_FILE, federation.model_file())
+            if self._is_first and settings.is_checkpoint_due(number):
+                reporter.save(CHECKPOINT_FILE, federation.checkpoint_file())
+        if self._is_first:
+            reporter.save(settings.model_file, federation.learner.model.serialize(self._weights))
         if "test_loss" not in history[-1].metrics:
             return "the last test failed or gave NaN, so the saved model is unproven"
         return None
 
-    def _share_weights(self) -> None:
-        """One seed may give other initial weights on a host with another torch."""
-        self._totals.zero_()
-        if self._leads:
-            self._totals[: len(self._weights)] = self._weights
-        self._exchange.sum(self._totals)
-        self._weights.copy_(self._totals[: len(self._weights)])
-
     def _round(self, number: int, started: float) -> Round:
-        federation, observer, settings = self._federation, self._observer, self._settings
+        federation, reporter, settings = self._federation, self._reporter, self._settings
         work = self._agree_on_work(number)
-        observer.begin(f"round {number}")
+        reporter.begin(f"round {number}")
         self._totals.zero_()
         updates, table = self._totals[: len(self._weights)], self._totals[len(self._weights) :]
         rows = np.zeros((settings.num_participants, _COLUMNS))
@@ -96,7 +71,7 @@ class Rounds:
             if rows[slot, 0] == _UPDATED:
                 updates.add_(federation.learner.model.weights, alpha=float(shares[slot]))
         table.copy_(torch.from_numpy(rows.ravel()))
-        observer.begin(f"the all-reduce of round {number}", "exchange")
+        reporter.begin(f"the all-reduce of round {number}", "exchange")
         self._exchange.sum(self._totals)
 
         rows = table.cpu().numpy().reshape(-1, _COLUMNS)[: len(work.clients)]
@@ -105,8 +80,8 @@ class Rounds:
         if (updated := outcomes == _UPDATED).any():
             federation.server.apply(updates.div_(float(shares[updated].sum())).float())
             metrics["train_loss"] = float(mean_losses[updated].mean())
-        if self._leads:
-            federation.coordinator.hear(number, *feedback)
+        if self._is_first:
+            federation.coordinator.record(number, *feedback)
         if number % settings.eval_interval == 0 or number == settings.rounds:
             metrics |= self._test(number)
         return Round(
@@ -120,9 +95,9 @@ class Rounds:
         )
 
     def _agree_on_work(self, number: int) -> Work:
-        """One rank chooses, since hosts may round differently and so choose differently."""
+        """Have rank 0 choose the clients, since hosts that round differently would disagree."""
         table = np.full((len(Work._fields), self._settings.num_participants), -1.0)
-        if self._leads:
+        if self._is_first:
             work = self._federation.coordinator.begin(number)
             table[:, : len(work.clients)] = work
         self._group.Bcast(table)
@@ -130,19 +105,19 @@ class Rounds:
         return Work(clients.astype(np.int64), steps.astype(np.int64), dropout)
 
     def _shares(self, clients: Indices) -> Floats:
-        sizes = self._federation.learner.task.clients.sizes[clients]
+        sizes = self._federation.learner.clients.sizes[clients]
         return np.ones(len(clients)) if self._settings.is_even_avg else sizes.astype(np.float64)
 
     def _train(self, number: int, work: Work, slot: int) -> list[float]:
         client, learner = int(work.clients[slot]), self._federation.learner
-        self._observer.detail(f"round {number}, client {client + 1}")
+        self._reporter.detail(f"round {number}, client {client + 1}")
         nothing = [0.0] * len(Feedback._fields)
         try:
             feedback = learner.train(
                 self._weights, client, number, int(work.steps[slot]), float(work.dropout[slot])
             )
         except Exception as error:
-            self._observer.failed(f"client {client + 1} of round {number}", error)
+            self._report_error(f"client {client + 1} of round {number}", error)
             outcome = _FAILED
         else:
             if np.isfinite(feedback).all():
@@ -154,24 +129,23 @@ class Rounds:
 
     def _test(self, number: int) -> dict[str, float]:
         learner, exchange = self._federation.learner, self._exchange
-        self._observer.begin(f"the test after round {number}")
-        sums = self._totals.new_full([3], math.nan)
+        self._reporter.begin(f"the test after round {number}")
+        sums = self._totals.new_full([4], math.nan)
         try:
-            sums = sums.new_tensor(learner.test(self._weights, exchange.rank, exchange.size))
+            sums = learner.test(self._weights, exchange.rank, exchange.size)
         except Exception as error:  # a bad test sample must not cost the training
-            self._observer.failed(f"the test after round {number}", error)
+            self._report_error(f"the test after round {number}", error)
             self._federation.check_device()
-        self._observer.begin(f"the all-reduce of the test after round {number}", "exchange")
+        self._reporter.begin(f"the all-reduce of the test after round {number}", "exchange")
         exchange.sum(sums)
-        loss, right, judged = sums.tolist()
-        if not math.isfinite(loss):
-            return {}
-        accuracy = {"test_accuracy": right / judged} if judged else {}
-        return accuracy | {"test_loss": loss / len(learner.task.test)}
+        return metrics_of(sums) if sums.isfinite().all() else {}
+
+    def _report_error(self, work: str, error: Exception) -> None:
+        self._reporter.send(WorkFailed(self._reporter.rank, work, RankError.of(error)))
 
 
 def assign(steps: Indices, ranks: int) -> list[list[int]]:
-    """The longest first, each to the rank with the least so far."""
+    """Share the clients among the ranks: the longest first, each to the least loaded rank."""
     slots: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for slot in np.argsort(-steps, kind="stable").tolist():
@@ -186,8 +160,8 @@ def _reason_to_stop(history: list[Round], *, is_last: bool) -> str | None:
     if latest.clients and latest.failed == len(latest.clients):
         return f"every client of round {latest.round} failed"
     recent = history[-patience:]
-    if len(recent) == patience and all(one.non_finite and not one.updates for one in recent):
+    if len(recent) == patience and all(past.non_finite and not past.updates for past in recent):
         return f"every update was NaN or infinite, in rounds {recent[0].round} to {latest.round}"
-    if is_last and not any(one.updates for one in history):
+    if is_last and not any(result.updates for result in history):
         return "no round gave an update"
     return None

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from gpucheck.train.config.settings import Settings
+from gpucheck.train.clients.settings import ClientsSettings
 
 
 class Server:
-    def __init__(self, settings: Settings, weights: Tensor, parameter_count: int) -> None:
+    def __init__(self, settings: ClientsSettings, weights: Tensor, parameter_count: int) -> None:
         self.weights = weights
         self.moments: dict[str, Tensor] = {}  # YoGi's, from the first update on
         self._settings, self._count = settings, parameter_count
@@ -20,18 +20,13 @@ class Server:
 
     def _yogi(self, update: Tensor) -> Tensor:
         settings, squared = self._settings, update * update
-        if settings.dialect == "fedscale":
-            first_beta, second_beta = settings.yogi_beta, settings.yogi_beta2
-        else:  # the names are the other way round, and -1 turns momentum off
-            first_beta, second_beta = max(0.0, settings.yogi_beta2), settings.yogi_beta
+        first_beta, second_beta = settings.yogi_betas
         if not self.moments and settings.dialect != "fedscale":
             self.moments = {"m": update.clone(), "v": squared}
             return update
         if not self.moments:
-            self.moments = {
-                "m": torch.zeros_like(update),
-                "v": torch.full_like(update, settings.yogi_tau),
-            }
+            variance = torch.full_like(update, settings.yogi_tau)
+            self.moments = {"m": torch.zeros_like(update), "v": variance}
         m, v = self.moments["m"], self.moments["v"]
         m.lerp_(update, 1 - first_beta)
         v.sub_(squared * (v - squared).sign(), alpha=1 - second_beta)

@@ -1,1 +1,1 @@
-"""Reading a training config. These modules run on the launcher and must not import torch."""
+"""What the configs of all modes share. The launcher reads these without torch."""

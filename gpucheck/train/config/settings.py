@@ -1,27 +1,30 @@
-"""A training job's settings, under FedScale's names where it has one. docs/train-config.md
-describes them. The defaults here are the pyramidfl dialect's."""
+"""The settings that every mode has, and the ranges that their values may take."""
 
-from typing import Annotated, Any, Literal
+import os
+from typing import Annotated, ClassVar, Self, TypeVar
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-MAX_CLIENTS = 10_000_000
-PATH_KEYS = (
-    *("data_dir", "data_map_file", "device_conf_file", "device_avail_file"),
-    *("train_data", "eval_data"),
-)
+MAX_COUNT = 10_000_000
+SITE = "{site}"  # in a path, this stands for a site's name
 
-Count = Annotated[int, Meta(ge=1, le=MAX_CLIENTS)]
+Count = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Share = Annotated[float, Meta(ge=0, le=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
-Positive = Annotated[float, Meta(gt=0, le=1e18)]
-Beta = Annotated[float, Meta(ge=-1, le=1)]
 Threads = Annotated[int, Meta(ge=1, le=1024)]
-Dialect = Literal["pyramidfl", "oort", "fedscale"]
 
 
 class CommonSettings(Struct, kw_only=True, frozen=True, tag_field="mode"):
+    """A mode's subclass is tagged with its name. Each field is a key of the config."""
+
+    model_file: ClassVar[str] = "model.safetensors"
+    extra: ClassVar[str] = "train"  # the one that installs `libraries`
+    libraries: ClassVar[tuple[str, ...]] = ("torch", "torchvision", "PIL")
+    needs_mpi_threads: ClassVar[bool] = False
+    path_keys: ClassVar[tuple[str, ...]] = ()
+    free_keys: ClassVar[tuple[str, ...]] = ()  # a resumed run may change these
+
     job_name: Annotated[str, Meta(pattern=r"\A[^/\0.][^/\0]{0,199}\Z")] = "job"
     log_path: str = "."
     seed: Seed = 42
@@ -33,78 +36,15 @@ class CommonSettings(Struct, kw_only=True, frozen=True, tag_field="mode"):
         return str(self.__struct_config__.tag)
 
     def paths(self) -> dict[str, str]:
-        return {key: path for key in PATH_KEYS if (path := getattr(self, key, None))}
+        return {key: path for key in self.path_keys if (path := getattr(self, key))}
+
+    def with_local_paths(self, site: str = SITE) -> Self:
+        """Fill in the site's name, and the variables that this host's setup_commands define."""
+        paths = self.paths().items()
+        return replace(self, **{k: os.path.expandvars(v).replace(SITE, site) for k, v in paths})
+
+    def is_checkpoint_due(self, round_number: int) -> bool:
+        return round_number % self.checkpoint_interval == 0 or round_number == self.rounds
 
 
-class Settings(CommonSettings, kw_only=True, frozen=True, tag="clients"):
-    dialect: Dialect = "pyramidfl"
-    threads: Threads = 1
-
-    data_set: Literal["digits", "mnist", "fashion_mnist", "cifar10", "openImg", "image_folder"] = (
-        "digits"
-    )
-    data_dir: str | None = None
-    data_map_file: str | None = None
-    enforce_random: bool = False
-    num_clients: Count | None = None
-    dirichlet_alpha: Positive | None = None
-    filter_less: Amount = 32
-    filter_more: Amount = 1e5
-    image_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    model: str = "mlp"
-    task: str | None = None
-    task_args: dict[str, Any] = field(default_factory=dict)
-
-    num_participants: Annotated[int, Meta(ge=1, le=100_000)] = 10
-    eval_interval: Count = 50
-    test_bsz: Count = 128
-
-    local_steps: Annotated[int, Meta(ge=1, le=100_000)] = 10
-    batch_size: Count = 30
-    learning_rate: Amount = 0.04
-    decay_factor: Share = 0.95
-    decay_round: Positive = 5
-    min_learning_rate: Amount = 1e-4
-    momentum: Share = 0.9
-    weight_decay: Amount = 5e-4
-
-    gradient_policy: Literal["fedavg", "fedprox", "yogi"] = "fedavg"
-    is_even_avg: bool = True
-    proxy_avg: bool = False
-    proxy_mu: Amount = 0.1
-    yogi_eta: Positive = 5e-3
-    yogi_tau: Positive = 1e-3
-    yogi_beta: Beta = 0.999
-    yogi_beta2: Beta = -1
-
-    device_conf_file: str | None = None
-    device_avail_file: str | None = None
-    overcommitment: Annotated[float, Meta(ge=1, le=1000)] = 1.3
-    model_size: Amount = 65536
-    clock_factor: Positive = 2.5
-
-    sample_mode: Literal["random", "oort"] = "random"
-    sample_seed: Seed = 233
-    round_penalty: Annotated[float, Meta(ge=0, le=20)] = 2
-    round_threshold: Annotated[float, Meta(gt=0, le=100)] = 10
-    pacer_step: Count = 20
-    pacer_delta: Annotated[float, Meta(ge=0, le=100)] = 5
-    exploration_factor: Share = 0.9
-    exploration_decay: Share = 0.95
-    exploration_min: Share = 0.2
-    clip_bound: Share = 0.98
-    cut_off_util: Share = 0.7
-    sample_window: Annotated[float, Meta(ge=1, le=1e9)] = 5
-    blacklist_rounds: Annotated[int, Meta(ge=-1)] = -1
-    blacklist_max_len: Share = 0.3
-    loss_decay: Share = 0.2
-
-    enable_adapt_local_epoch: bool = False
-    adaptive_epoch_beta: Amount = 1
-    enable_dropout: bool = False
-    dropout_low: Share = 0.1
-    dropout_high: Share = 0.6
-
-    def learning_rate_in(self, round_number: int) -> float:
-        decayed = self.learning_rate * self.decay_factor ** (round_number // self.decay_round)
-        return float(max(min(self.min_learning_rate, self.learning_rate), decayed))
+SettingsT = TypeVar("SettingsT", bound=CommonSettings)

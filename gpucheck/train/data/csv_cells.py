@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute, csv
 
-from gpucheck.train.arrays import Floats
 from gpucheck.train.data.lines import Lines
+from gpucheck.train.types import Floats
 
 MAX_COLUMNS = 1_000_001
 # Semicolons come first, since a spreadsheet writes them where the comma is its decimal mark.

@@ -5,9 +5,9 @@ import zlib
 import numpy as np
 
 from gpucheck.model.spelling import nearest
-from gpucheck.train.arrays import Values
 from gpucheck.train.data.csv_cells import CsvLayout, is_number
 from gpucheck.train.data.lines import Lines
+from gpucheck.train.types import Values
 
 _LABEL_NAMES = ("label", "target", "class")
 _NAMES_SHOWN = 8

@@ -16,7 +16,7 @@ from gpucheck.train.data.lines import read_bytes
 from gpucheck.train.data.pickles import unpickle_dict
 from gpucheck.train.data.samples import normalised
 
-Labelled = tuple[Tensor, Tensor]  # images by channel, row and column; classes
+Labelled = tuple[Tensor, Tensor]  # images by channel, row and column; and their classes
 
 _IDX_OF_BYTES = b"\0\0\x08"
 _IDX_SUBFOLDERS = {"mnist": "MNIST/raw", "fashion_mnist": "FashionMNIST/raw"}
@@ -24,14 +24,13 @@ _ONE_TEST_DIGIT_IN = 5
 
 
 def read_tensors(name: str, folder: str) -> tuple[Labelled, Labelled]:
-    """For training, and for testing."""
+    """Give the training set and the test set."""
     if name == "digits":
         return _digits()
     if name == "cifar10":
         root = _either(Path(folder, "cifar-10-batches-py"), Path(folder))
-        return _cifar([root / f"data_batch_{n}" for n in range(1, 6)]), _cifar(
-            [root / "test_batch"]
-        )
+        batches = [root / f"data_batch_{number}" for number in range(1, 6)]
+        return _cifar(batches), _cifar([root / "test_batch"])
     root = _either(Path(folder, _IDX_SUBFOLDERS[name]), Path(folder))
     return _idx_pair(root, "train"), _idx_pair(root, "t10k")
 
@@ -52,7 +51,7 @@ def _digits() -> tuple[Labelled, Labelled]:
     digits = load_digits()
     pixels, labels = digits.images[:, None] * (255 / 16), digits.target
     is_test = np.arange(len(labels)) % _ONE_TEST_DIGIT_IN == 0
-    train, test = (_labelled(pixels[own], labels[own], Path()) for own in (~is_test, is_test))
+    train, test = (_labelled(pixels[part], labels[part], Path()) for part in (~is_test, is_test))
     return train, test
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucheck.model.errors import InputError
-from gpucheck.train.arrays import Indices
 from gpucheck.train.data.lines import read_bytes
 from gpucheck.train.data.tables import TextRows, read_table
+from gpucheck.train.types import Indices
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 _LARGEST_DEFAULT_SIDE = 256
@@ -23,18 +23,16 @@ class Listing(NamedTuple):
 def list_images(
     root: Path, train_rows: TextRows | None, map_path: str | None
 ) -> tuple[Listing, Listing]:
-    """For training, and for testing. A CSV client map lists the training files itself."""
+    """List the training and the test images. A CSV client map lists the former itself."""
     lists = root / "client_data_mapping"
     if train_rows is not None:
         beside = Path(str(map_path)).with_name("test.csv")
         test_list = beside if beside.exists() else lists / "test.csv"
-        return _from_rows(root / "train", train_rows, str(map_path)), _from_csv(
-            root / "test", test_list
-        )
+        train_files = _from_rows(root / "train", train_rows, str(map_path))
+        return train_files, _from_csv(root / "test", test_list)
     if (lists / "train.csv").exists() and not (root / "classTags").exists():
-        return _from_csv(root / "train", lists / "train.csv"), _from_csv(
-            root / "test", lists / "test.csv"
-        )
+        train_files = _from_csv(root / "train", lists / "train.csv")
+        return train_files, _from_csv(root / "test", lists / "test.csv")
 
     train, test = (_with_tags(root / part) for part in ("train", "test"))
     tags = sorted({tag for _, tag in train})
@@ -70,16 +68,16 @@ def _from_rows(folder: Path, rows: TextRows, path: str) -> Listing:
 
 
 def _with_tags(folder: Path) -> list[tuple[str, str]]:
-    """The tag is in the name, as in IMAGE__TAG.jpg, or is the name of a subfolder."""
+    """List each image with its class's tag, from IMAGE__TAG.jpg or TAG/IMAGE.jpg."""
     found = []
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         subfolders[:] = [name for name in subfolders if parent == str(folder) and name[0] != "."]
-        own_tag = None if parent == str(folder) else Path(parent).name
+        folder_tag = None if parent == str(folder) else Path(parent).name
         found += [
             (f"{parent}/{name}", tag)
             for name in names
             if name.lower().endswith(_SUFFIXES) and not name.startswith(".")
-            if (tag := own_tag or name.rpartition(".")[0].partition("__")[2])
+            if (tag := folder_tag or name.rpartition(".")[0].partition("__")[2])
         ]
     return sorted(found)  # hosts list a folder in different orders
 

@@ -11,8 +11,8 @@ import numpy as np
 import scipy.sparse
 
 from gpucheck.model.errors import InputError
-from gpucheck.train.arrays import Mask, Values
 from gpucheck.train.data.lines import Lines, filled_lines, read_bytes
+from gpucheck.train.types import Heartbeat, Mask, Values
 
 MAX_FEATURES = 10_000_000
 _LINES_AT_ONCE, _CELLS_AT_ONCE = 5000, 10_000_000
@@ -60,7 +60,7 @@ class Rows:
 
 
 def read_rows(
-    path: str, share: slice, label_column: int | str | None, heartbeat: Callable[[], object]
+    path: str, share: slice, label_column: int | str | None, heartbeat: Heartbeat
 ) -> Rows:
     """Read the rows that `share` selects. The others count only towards the checksum."""
     filled = filled_lines(read_bytes(path), path).numbered
@@ -93,7 +93,7 @@ def _parse(
     parser: Callable[[list[str]], tuple[Any, Values]],
     step: int,
     checksum: int,
-    heartbeat: Callable[[], object],
+    heartbeat: Heartbeat,
 ) -> Rows:
     """Parse `step` lines at a time, so that a long file does not look like a hang."""
     if not lines:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpucheck.train.arrays import Indices
+from gpucheck.train.types import Indices
 
 Batch = tuple[Any, Tensor]
 
@@ -21,11 +21,11 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def batches(self, rows: Indices) -> Iterator[Batch]:
-        """One for each row of sample numbers."""
+        """Give a batch for each row of sample numbers."""
 
 
 class Tensors:
-    """Held on the device for the whole run."""
+    """Samples that stay on the device for the whole run."""
 
     def __init__(self, inputs: Tensor, targets: Tensor, device: torch.device) -> None:
         is_classes = targets.ndim == 1 and not targets.is_floating_point()
@@ -60,7 +60,7 @@ class Items:
 
 
 class Images:
-    """Decoded by threads, a batch ahead of the one in use."""
+    """Image files, which threads decode a batch ahead of the one in use."""
 
     def __init__(
         self, files: Sequence[str], labels: Indices, side: int, device: torch.device, *, flips: bool
@@ -94,5 +94,5 @@ class Images:
 
 
 def normalised(pixels: Tensor) -> Tensor:
-    """Bytes to about zero mean and unit variance."""
+    """Scale bytes to about zero mean and unit variance."""
     return pixels.float().sub_(127.5).div_(63.75)

@@ -1,4 +1,4 @@
-"""Accuracy against simulated time and real time."""
+"""Plots a run's accuracy against its rounds or simulated time, and against real time."""
 
 from pathlib import Path
 
@@ -10,19 +10,19 @@ _HOUR_S = 3600
 
 
 def plot_accuracy(training: Training, path: Path) -> None:
-    """A run with no accuracy has its chief metric plotted."""
-    names = (name for one in reversed(training.history) for name in one.metrics)
+    """Plot the accuracy or, if the run has none, its chief metric."""
+    names = (name for result in reversed(training.history) for name in result.metrics)
     if (metric := chief_metric(names)) is None:
         return
-    tested = [one for one in training.history if metric in one.metrics]
-    steps: tuple[str, list[float]] = f"{training.unit}s", [one.round for one in tested]
+    tested = [result for result in training.history if metric in result.metrics]
+    steps: tuple[str, list[float]] = f"{training.unit}s", [result.round for result in tested]
     if training.mode == "clients":
-        steps = "simulated hours", [one.clock_s / _HOUR_S for one in tested]
+        steps = "simulated hours", [result.clock_s / _HOUR_S for result in tested]
     figure = Figure(figsize=(10, 4), layout="constrained")
     both = figure.subplots(1, 2, sharey=True)
-    real = "seconds of training", [one.wall_s for one in tested]
+    real = "seconds of training", [result.wall_s for result in tested]
     for axes, (label, times) in zip(both, (steps, real), strict=True):
-        axes.plot(times, [one.metrics[metric] for one in tested], marker="o", markersize=3)
+        axes.plot(times, [result.metrics[metric] for result in tested], marker="o", markersize=3)
         axes.set_xlabel(label)
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)

@@ -1,4 +1,4 @@
-"""Who is left out of a training run after a failure. A new probe cannot see this for itself."""
+"""Remembers which devices and hosts failed in a training run, which a new probe would not show."""
 
 from collections import Counter
 
@@ -18,7 +18,7 @@ class Blame:
         self._by_stage: dict[str, Finding] = {}
 
     def device(self, finding: Finding, plan: Plan | None) -> Finding:
-        """A GPU's finding already leaves it out. A host's last rank on CPUs takes the host."""
+        """Leave a device out. When a host's last rank on CPUs fails, leave out the host."""
         if not finding.gpu:
             (name,) = finding.hosts
             self.failed_ranks[name] += 1
@@ -38,7 +38,7 @@ class Blame:
         self._by_stage[fault.stage] = self.device(finding, plan)
 
     def follows_the_work(self, finding: Finding, fault: JobFault) -> bool:
-        """If the same work ends a second device, the first was innocent, and is cleared."""
+        """Tell whether the same work has now ended two devices. If so, clear the first."""
         if (earlier := self._by_stage.get(fault.stage)) is None:
             return False
         self.findings.remove(earlier)

@@ -1,4 +1,4 @@
-"""What can go wrong in training, as findings; and whether it can use NCCL."""
+"""Findings on a training run's devices, and whether they can use NCCL."""
 
 from collections.abc import Iterator
 
@@ -12,98 +12,75 @@ from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
 from gpucheck.model.install import Install
 from gpucheck.model.options import Options
-from gpucheck.model.training import Round
 from gpucheck.model.units import counted
 from gpucheck.planner.devices import visibility
-from gpucheck.train.protocol import Mishap
+from gpucheck.train.config.settings import CommonSettings
+from gpucheck.train.protocol import RankError, WorkFailed
 
-_THROUGH_HOST = "the GPUs train, but exchange updates over MPI through host memory"
-_ON_CPUS = (
-    "XGBoost has no way to join GPUs but NCCL, so several sites train on CPUs, in host memory"
-)
-_TRAINING_MODULES = ("torch", "torchvision", "safetensors", "sklearn", "scipy", "PIL")
+_LIBRARIES_OF_EVERY_MODE = ("safetensors", "sklearn", "scipy", "pyarrow")
 
 
-def why_not_nccl(
-    hosts: list[Host], processes: dict[str, list[int]], options: Options, install: Install
-) -> Finding | None:
-    with_gpus = [host for host in hosts if host.facts and visibility(host.facts).gpus]
-    for host in with_gpus:
-        is_crowded = (options.ranks_per_host or 0) > len(visibility(host.known).gpus)
-        if is_crowded or max(processes.get(host.label, [1])) > 1:
-            return shared_gpus()
+def shares_a_gpu(host: Host, processes: dict[str, list[int]], options: Options) -> bool:
+    gpus = _gpu_count(host)
+    is_crowded = (options.ranks_per_host or 0) > gpus or max(processes.get(host.label, [1])) > 1
+    return gpus > 0 and is_crowded
+
+
+def nccl_obstacle(hosts: list[Host], install: Install) -> Finding | None:
+    """Give the first fault that would keep NCCL from starting on the hosts that have GPUs."""
+    with_gpus = list(filter(_gpu_count, hosts))
     faults = [fault for host in with_gpus for fault in check_nccl_beside_lost_gpu(host)]
-    faults += check_libraries(with_gpus, install)
-    return without_nccl(faults[0]) if faults else None
-
-
-def without_nccl(fault: Finding) -> Finding:
-    summary = f"{_THROUGH_HOST}: {fault.summary}"
-    return Finding(Cause.NCCL_UNUSED, "warn", fault.hosts, summary, fault.evidence, fault.fix)
-
-
-def shared_gpus() -> Finding:
-    summary = f"{_THROUGH_HOST}, as NCCL cannot put two processes on one GPU"
-    return Finding(Cause.NCCL_UNUSED, "skip", [], summary)
-
-
-def as_it_affects_xgboost(finding: Finding) -> Finding:
-    return replace(finding, status="warn", summary=finding.summary.replace(_THROUGH_HOST, _ON_CPUS))
+    return next(iter([*faults, *check_libraries(with_gpus, install)]), None)
 
 
 def check_workers(hosts: list[Host], processes: dict[str, list[int]]) -> Iterator[Finding]:
     for host in hosts:
-        present = len(visibility(host.facts).gpus) if host.facts else 0
-        if present and any(processes.get(host.label, [])[present:]):
+        if (present := _gpu_count(host)) and any(processes.get(host.label, [])[present:]):
             asked = len(processes[host.label])
             summary = f"worker_ips lists {asked} GPUs; it has {present}, so the rest get no process"
             fix = "Shorten its list, or see `gpucheck probe` for a GPU that is missing"
             yield Finding(Cause.TOO_MANY_GPUS_REQUESTED, "warn", [host.name], summary, fix=fix)
 
 
-def device_failed(host: Host, uuid: str | None, rank: int, mishap: Mishap) -> Finding:
-    label, (cause, fix) = host.gpu_label(uuid), _diagnose(mishap, Cause.VALIDATION_FAILED)
-    summary = f"{f'GPU {label}' if label else 'a rank on CPUs'} failed validation: {mishap.error}"
-    evidence = [f"rank {rank}, on {uuid or 'CPUs'}", *mishap.traceback]
+def device_failed(
+    host: Host, uuid: str | None, rank: int, error: RankError, settings: CommonSettings
+) -> Finding:
+    label, (cause, fix) = host.gpu_label(uuid), _diagnose(error, Cause.VALIDATION_FAILED, settings)
+    summary = f"{f'GPU {label}' if label else 'a rank on CPUs'} failed validation: {error.message}"
+    evidence = [f"rank {rank}, on {uuid or 'CPUs'}", *error.details]
     left_out = [host.name] if uuid else []
-    if mishap.is_bad_input:
-        summary, evidence = mishap.error, mishap.traceback
+    if error.is_bad_input:
+        summary, evidence = error.message, list(error.details)
     return Finding(cause, "fail", [host.name], summary, evidence, fix, label, left_out)
 
 
-def client_failed(
-    host: Host, uuid: str | None, rank: int, what: str, mishap: Mishap, count: int
+def work_failed(
+    host: Host, uuid: str | None, first: WorkFailed, count: int, settings: CommonSettings
 ) -> Finding:
     more = f" (and {counted(count - 1, 'more time')} here)" if count > 1 else ""
-    summary = f"{what} failed on rank {rank} ({uuid or 'CPUs'}): {mishap.error}{more}"
-    cause, fix = _diagnose(mishap, Cause.CLIENT_FAILED)
-    return Finding(cause, "fail", [host.name], summary, mishap.traceback, fix, host.gpu_label(uuid))
+    where, error = f"rank {first.rank} ({uuid or 'CPUs'})", first.error
+    summary = f"{first.work} failed on {where}: {error.message}{more}"
+    label, (cause, fix) = host.gpu_label(uuid), _diagnose(error, Cause.CLIENT_FAILED, settings)
+    return Finding(cause, "fail", [host.name], summary, list(error.details), fix, label)
 
 
-def check_history(history: list[Round]) -> Iterator[Finding]:
-    if dropped := [one for one in history if one.non_finite]:
-        updates = counted(sum(one.non_finite for one in dropped), "update")
-        summary = (
-            f"dropped {updates} with NaN or infinite values, first in round {dropped[0].round}"
-        )
-        fix = "Lower learning_rate, and look for bad samples"
-        yield Finding(Cause.UPDATE_NOT_FINITE, "warn", [], summary, fix=fix)
-    if idle := sum(not one.clients for one in history):
-        summary = f"in {counted(idle, 'round')}, every client went offline before it finished"
-        fix = "Raise overcommitment, or check that the device profiles suit the dialect"
-        yield Finding(Cause.NO_UPDATE, "warn", [], summary, fix=fix)
+def _gpu_count(host: Host) -> int:
+    return len(visibility(host.facts).gpus) if host.facts else 0
 
 
-def _diagnose(mishap: Mishap, otherwise: Cause) -> tuple[Cause, str]:
-    if mishap.is_bad_input:
+def _diagnose(error: RankError, otherwise: Cause, settings: CommonSettings) -> tuple[Cause, str]:
+    if error.is_bad_input:
         return Cause.BAD_INPUT, ""
-    if any(f"No module named '{module}'" in mishap.error for module in _TRAINING_MODULES):
-        return Cause.LIBRARY_NOT_FOUND, "Install gpucheck there again, with the train extra"
-    if "No module named 'xgboost'" in mishap.error:
-        return Cause.LIBRARY_NOT_FOUND, "Install gpucheck there again, with the xgboost extra"
-    cause, fix = recognise(mishap.error) or (otherwise, "")
+    if error.missing_module in (*settings.libraries, *_LIBRARIES_OF_EVERY_MODE):
+        fix = f"Install gpucheck there again, with the {settings.extra} extra"
+        return Cause.LIBRARY_NOT_FOUND, fix
+    cause, fix = recognise(error.message) or (otherwise, "")
     if cause in (Cause.GPU_OUT_OF_MEMORY, Cause.HOST_OUT_OF_MEMORY):
         fix = "Lower batch_size or test_bsz, or run fewer processes there"
-    elif "No module named" in mishap.error:
+    elif error.missing_module:
         fix = "Install it there; a task's module may also lie in exp_path or beside the config"
     return cause, fix
+
+
+def name_sites(finding: Finding, sites: list[str]) -> Finding:
+    return replace(finding, summary=f"site {' or '.join(sites)}: {finding.summary}")

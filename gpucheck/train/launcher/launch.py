@@ -2,7 +2,8 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -17,12 +18,10 @@ from gpucheck.stages.pipeline import Pipeline
 from gpucheck.stages.progress import Progress
 from gpucheck.train import protocol
 from gpucheck.train.checkpoint import read_progress
-from gpucheck.train.file_names import BOOSTER_FILE, CHECKPOINT_FILE, MODEL_FILE
 from gpucheck.train.launcher import checks
 from gpucheck.train.launcher.job import TrainJob
 from gpucheck.train.launcher.run_folder import RunFolder
 from gpucheck.train.launcher.worker_plan import device_numbers
-from gpucheck.train.sites.checks import of_sites
 
 _ENTRY_POINT = "gpucheck.train.entry_point:run"
 _events = msgspec.json.Decoder(protocol.TrainEvent)
@@ -32,7 +31,7 @@ class TrainLaunch:
     def __init__(
         self,
         pipeline: Pipeline,
-        job: TrainJob,
+        job: TrainJob[Any],
         sites: list[str],
         folder: RunFolder,
         training: Training,
@@ -45,19 +44,19 @@ class TrainLaunch:
         self.plan, self.sites, self.has_started = plan, sites, False
         self.stopped: Finding | None = None
         self.crashes: dict[int | None, protocol.Crashed] = {}
+        self.notices: list[Finding] = []
+        self.work_failures: dict[int, Finding] = {}  # by rank
         self._cluster, self._folder, self._progress = cluster, folder, progress
-        self._training = training
+        self._training, self._settings = training, job.config.settings
         self._on_device_failed, self._on_all_validated = on_device_failed, on_all_validated
         self._placements = plan.placements()
         self._first_errors: dict[int, protocol.WorkFailed] = {}  # by rank
         self._error_counts: Counter[int] = Counter()
-        self._notices: list[Finding] = []
 
         devices = device_numbers(plan)
         least = len(set(devices)) if options.strict else options.min_gpus or 1
-        order = protocol.TrainOrder(
-            job.settings, job.module_folders, devices, least, sites, plan.hosts[0].address
-        )
+        settings, address = msgspec.to_builtins(self._settings), plan.hosts[0].address
+        order = protocol.TrainOrder(settings, job.module_folders, devices, least, sites, address)
         payload = msgspec.Raw(msgspec.json.encode(order))
         program = messages.Program(_ENTRY_POINT, payload, sends_files=True, steps_often=True)
         self._launch = Launch(cluster, plan, program, options, self._record)
@@ -89,25 +88,19 @@ class TrainLaunch:
             if folder.checkpoint.exists():
                 training.checkpoint_round = len(read_progress(folder.checkpoint).history)
 
-    def remarks(self) -> Iterator[Finding]:
-        yield from self._notices
-        for rank, first in self._first_errors.items():
-            host, uuid = self._placements[rank]
-            count = self._error_counts[rank]
-            yield checks.client_failed(
-                self._cluster.by_name[host.name], uuid, rank, first.work, first.mishap, count
-            )
-
     def _record(self, event: messages.Heard) -> None:
         match event:
             case messages.Reported(payload):
-                self._hear(_events.decode(payload))
-            case messages.FilePart(name) if name in (CHECKPOINT_FILE, MODEL_FILE, BOOSTER_FILE):
+                self._on_event(_events.decode(payload))
+            case messages.FilePart(name) if name in (
+                protocol.CHECKPOINT_FILE,
+                self._settings.model_file,
+            ):
                 file_transfer.store(event, self._folder.path)
             case messages.Output(line):
                 self._progress.output(line)
 
-    def _hear(self, event: protocol.TrainEvent) -> None:
+    def _on_event(self, event: protocol.TrainEvent) -> None:
         match event:
             case protocol.Validated():
                 self._validated(event)
@@ -119,37 +112,43 @@ class TrainLaunch:
                 host, uuid = self._placements[rank]
                 gpu = uuid if is_on_gpu else None
                 site = Site(name=self.sites[rank], host=host.name, rank=rank, gpu=gpu, rows=rows)
-                bisect.insort(self._training.sites, site, key=lambda own: own.rank)
+                bisect.insort(self._training.sites, site, key=lambda site: site.rank)
             case protocol.SiteDone(rank, pushes, late_pushes, finished_s):
                 done = {"pushes": pushes, "late_pushes": late_pushes, "finished_s": finished_s}
                 self._training.sites = [
-                    replace(own, **done) if own.rank == rank else own
-                    for own in self._training.sites
+                    replace(site, **done) if site.rank == rank else site
+                    for site in self._training.sites
                 ]
             case protocol.Noticed(finding):
-                self._notices.append(finding)
+                self.notices.append(finding)
             case protocol.RoundDone(result):
                 self._training.history.append(result)
                 self._folder.record(result)
                 self._progress.trained(self._training)
-            case protocol.WorkFailed(rank, work, mishap):
-                self._error_counts[rank] += 1
-                if self._first_errors.setdefault(rank, event) is event:
-                    self._progress.note(f"{work}: {mishap.error}")
+            case protocol.WorkFailed():
+                self._work_failed(event)
             case protocol.Crashed(rank):
                 self.crashes[rank] = event
             case protocol.Stopped(cause, reason, fix):
                 self.stopped = Finding(cause, "fail", [], f"training stopped: {reason}", fix=fix)
 
+    def _work_failed(self, event: protocol.WorkFailed) -> None:
+        rank, (host, uuid) = event.rank, self._placements[event.rank]
+        self._error_counts[rank] += 1
+        if (first := self._first_errors.setdefault(rank, event)) is event:
+            self._progress.note(f"{event.work}: {event.error.message}")
+        probed, count = self._cluster.by_name[host.name], self._error_counts[rank]
+        self.work_failures[rank] = checks.work_failed(probed, uuid, first, count, self._settings)
+
     def _validated(self, event: protocol.Validated) -> None:
         (host, uuid), checked = self._placements[event.rank], self._training.validation
-        error = event.mishap.error if event.mishap else None
+        error = event.error.message if event.error else None
         checked.append(DeviceCheck(host=host.name, rank=event.rank, gpu=uuid, error=error))
-        if event.mishap:
+        if event.error:
             probed = self._cluster.by_name[host.name]
-            finding = checks.device_failed(probed, uuid, event.rank, event.mishap)
-            if self.sites and not event.mishap.is_bad_input:
-                finding = of_sites(finding, [self.sites[event.rank]])
+            finding = checks.device_failed(probed, uuid, event.rank, event.error, self._settings)
+            if self.sites and not event.error.is_bad_input:
+                finding = checks.name_sites(finding, [self.sites[event.rank]])
             self._on_device_failed(finding)
         if len(checked) == len(self._placements):
             checked.sort(key=lambda check: check.rank)

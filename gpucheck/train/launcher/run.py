@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Generic
 
 from msgspec.structs import replace
 
@@ -13,45 +14,63 @@ from gpucheck.model.errors import InputError
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.job import JobFault
+from gpucheck.model.network import InterfaceChoice
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
 from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PASSED, Report, exit_code_for
-from gpucheck.model.training import Training
 from gpucheck.stages.command import Command, Outcome
 from gpucheck.stages.pipeline import Pipeline
 from gpucheck.stages.progress import Progress
-from gpucheck.train.config.settings import Settings
+from gpucheck.train.config.settings import SettingsT
 from gpucheck.train.launcher import checks
 from gpucheck.train.launcher.blame import Blame
 from gpucheck.train.launcher.job import TrainJob
 from gpucheck.train.launcher.launch import TrainLaunch
-from gpucheck.train.launcher.run_folder import RunFolder, make_run_folder
+from gpucheck.train.launcher.run_folder import RunFolder, find_resumable, make_run_folder
 from gpucheck.train.launcher.worker_plan import with_workers
 
 
-class TrainRun(Command):
-    def __init__(self, job: TrainJob, progress: Progress) -> None:
+class TrainRun(Command, Generic[SettingsT]):
+    """A mode subclasses this to add its own rules for the plan, and its own findings."""
+
+    without_nccl_means = "the GPUs train, but exchange updates over MPI through host memory"
+
+    def __init__(self, job: TrainJob[SettingsT], progress: Progress) -> None:
         super().__init__(job.options, progress, job.max_restarts)
-        settings = job.settings
-        dialect = settings.dialect if isinstance(settings, Settings) else None
-        self.training = Training(mode=settings.mode, dialect=dialect, rounds=settings.rounds)
+        self.settings, self.training = job.config.settings, job.config.new_record()
         self._job, self._blame = job, Blame()
+        self._resumed = find_resumable(job.resume, self.settings) if job.resume else None
         self._folder: RunFolder | None = None
         self._command: list[str] | None = None
-        self._launch: TrainLaunch | None = None  # the latest
-        self._remarks: list[Finding] = []
+        self._launches: list[TrainLaunch] = []
         self._without_nccl: Finding | None = None
 
+    def review(self) -> Iterable[Finding]:
+        """Give the findings on the run as a whole, once it is over."""
+        return ()
+
+    def nccl_unused(self, fault: Finding | None) -> Finding:
+        """Say that NCCL is not used: because of `fault`, or else because ranks share a GPU."""
+        if fault is None:
+            summary = f"{self.without_nccl_means}, as NCCL cannot put two processes on one GPU"
+            return Finding(Cause.NCCL_UNUSED, "skip", [], summary)
+        summary = f"{self.without_nccl_means}: {fault.summary}"
+        return Finding(Cause.NCCL_UNUSED, "warn", fault.hosts, summary, fault.evidence, fault.fix)
+
     def execute(self) -> Report:
-        if isinstance(settings := self._job.settings, Settings):
-            what = settings.task or f"{settings.model} on {settings.data_set}"
-            self.progress.note(f"{what}; dialect: {settings.dialect}")
+        if description := self._job.config.describe():
+            self.progress.note(description)
         try:
             report = super().execute()
         finally:
             if self._folder:
                 self._folder.close()
-        later = [*{repr(remark): remark for remark in self._remarks}.values(), *self._review()]
+        remarks = {
+            repr(remark): remark  # a restart repeats the notices
+            for launch in self._launches
+            for remark in (*launch.notices, *launch.work_failures.values())
+        }
+        later = [*remarks.values(), *self.review()]
         refusals = [] if report.exit_code else list(check_strict(later, self.options))
         report = replace(report, findings=later + report.findings)
         report = self.conclude(report, EXIT_FAILED if refusals else report.exit_code, refusals)
@@ -68,7 +87,7 @@ class TrainRun(Command):
         if (plan := pipeline.plan) is None or self.options.dry_run:
             return Outcome(EXIT_PASSED if plan else EXIT_FAILED)
 
-        self._launch = launch = TrainLaunch(
+        launch = TrainLaunch(
             pipeline,
             self._job,
             self._site_names(plan),
@@ -78,14 +97,12 @@ class TrainRun(Command):
             partial(self._device_failed, pipeline),
             partial(self._all_validated, pipeline),
         )
-        try:
-            launch.run()
-        finally:
-            self._remarks += launch.remarks()
+        self._launches.append(launch)
+        launch.run()
         return self._judge(launch, pipeline) if launch.finished else self._recover(launch, pipeline)
 
     def describe(self, pipeline: Pipeline) -> Report:
-        launch = self._launch
+        launch = self._launches[-1] if self._launches else None
         return Report(
             command="train",
             job=None if launch is None else "pass" if launch.has_trained else "fail",
@@ -118,9 +135,6 @@ class TrainRun(Command):
         self._open_folder().write_report("validation.json", report)
         self.progress.warn(report)
 
-    def _review(self) -> Iterable[Finding]:
-        return checks.check_history(self.training.history)
-
     def _recover(self, launch: TrainLaunch, pipeline: Pipeline) -> Outcome:
         lost, hosts = pipeline.lost_hosts(), pipeline.cluster.by_name
         may_restart = self._settle(launch, launch.fault, pipeline) if launch.fault else True
@@ -133,29 +147,20 @@ class TrainRun(Command):
     def options_for(self, hosts: list[Host]) -> Options:
         options = self.options
         if options.setup_commands and not options.interface:
-            systems = (host.facts.system for host in hosts if host.facts and host.facts.system)
-            exported = {
-                system.nccl_settings.get("NCCL_SOCKET_IFNAME", ""): None for system in systems
-            }
-            first, *others = [*filter(None, exported)] or [""]
-            names = ",".join([first, *(other.lstrip("^=") for other in others)])
-            options = replace(
-                options, interface=interface_choice(None, {"NCCL_SOCKET_IFNAME": names})
-            )
-        if options.backend == "mpi":
-            return options
-        why = self._without_nccl or checks.why_not_nccl(
-            hosts, self._job.processes, options, this_install()
-        )
-        if why and options.backend == "nccl" and why.status == "skip":
-            raise InputError("--backend nccl cannot put two processes on one GPU")
-        self._without_nccl = why if options.backend == "auto" else None
+            options = replace(options, interface=_exported_interface(hosts))
+        if options.backend != "mpi" and not self._without_nccl:
+            if any(checks.shares_a_gpu(host, self._job.processes, options) for host in hosts):
+                if options.backend == "nccl":
+                    raise InputError("--backend nccl cannot put two processes on one GPU")
+                self._without_nccl = self.nccl_unused(None)
+            elif options.backend == "auto":
+                fault = checks.nccl_obstacle(hosts, this_install())
+                self._without_nccl = self.nccl_unused(fault) if fault else None
         return replace(options, backend="mpi") if self._without_nccl else options
 
     def _open_folder(self) -> RunFolder:
         if self._folder is None:
-            job = self._job
-            self._folder = RunFolder(job.resumed or make_run_folder(job.settings), job.settings)
+            self._folder = RunFolder(self._resumed or make_run_folder(self.settings), self.settings)
             self.training.output_dir = str(self._folder.path)
         return self._folder
 
@@ -167,7 +172,7 @@ class TrainRun(Command):
         return Outcome(EXIT_BAD_INPUT if is_bad_input else EXIT_FAILED)
 
     def _settle(self, launch: TrainLaunch, fault: JobFault, pipeline: Pipeline) -> bool:
-        """Record who is at fault, and give whether another launch could do better."""
+        """Record who is at fault, and tell whether another launch could do better."""
         finding, host_faults = pipeline.diagnose(launch.plan, fault)
         if host_faults:
             self._blame.findings += host_faults
@@ -175,11 +180,13 @@ class TrainRun(Command):
             return any(finding.is_problem for finding in host_faults)
         may_use_mpi = launch.plan.backend == "nccl" and self.options.backend == "auto"
         if may_use_mpi and fault.step_kind == "connecting":
-            self._without_nccl = checks.without_nccl(finding)
+            self._without_nccl = self.nccl_unused(finding)
             return True
         if crash := launch.crashes.get(fault.rank):
-            evidence = [crash.mishap.error, *crash.mishap.traceback]
+            evidence = [crash.error.message, *crash.error.details]
             finding = replace(finding, evidence=evidence, fix="")
+            if not crash.device_works:  # then the work that failed there is the same fault
+                finding = launch.work_failures.pop(crash.rank, finding)
         return self._blame_for(finding, launch, fault, pipeline.cluster.by_name)
 
     def _blame_for(
@@ -199,6 +206,15 @@ class TrainRun(Command):
         if entries := self.options.hosts:
             kept = [entry for entry in entries if (entry.name, entry.port) not in gone]
             self.options = replace(self.options, hosts=kept or entries)
+
+
+def _exported_interface(hosts: list[Host]) -> InterfaceChoice | None:
+    """Join the NCCL_SOCKET_IFNAME values that setup_commands export on the hosts."""
+    systems = (host.facts.system for host in hosts if host.facts and host.facts.system)
+    exported = dict.fromkeys(system.nccl_settings.get("NCCL_SOCKET_IFNAME") for system in systems)
+    first, *others = [*filter(None, exported)] or [""]
+    names = ",".join([first, *(other.lstrip("^=") for other in others)])
+    return interface_choice(None, {"NCCL_SOCKET_IFNAME": names})
 
 
 def _is_an_exchange(fault: JobFault) -> bool:

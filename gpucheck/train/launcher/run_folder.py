@@ -17,7 +17,7 @@ from gpucheck.model.report import Report
 from gpucheck.model.training import Round, Training
 from gpucheck.train.checkpoint import read_progress, require_same_job
 from gpucheck.train.config.settings import CommonSettings
-from gpucheck.train.file_names import CHECKPOINT_FILE
+from gpucheck.train.protocol import CHECKPOINT_FILE
 
 LATEST = "latest"
 
@@ -66,6 +66,7 @@ class RunFolder:
         self._write("config.yml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
 
     def take_over(self) -> None:
+        """Write the files that were held back until training began."""
         held, self._held = self._held or {}, None
         for name, text in held.items():
             self._write(name, text)

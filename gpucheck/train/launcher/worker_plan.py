@@ -1,4 +1,4 @@
-"""A training plan: worker_ips' processes on each GPU, less the ranks that have failed."""
+"""Fits a plan to the processes that worker_ips asks for, less the ranks that have failed."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -13,22 +13,22 @@ from gpucheck.planner.devices import visibility
 def with_workers(
     plan: Plan, hosts: Mapping[str, Host], processes: dict[str, list[int]], failed: Counter[str]
 ) -> Plan | None:
-    """`processes` is by label. `failed` counts ranks on CPUs, which have no UUID."""
+    """`processes` is by host label. `failed` counts each host's failed ranks on CPUs."""
     shaped = (
-        _shape(own, hosts[own.name], processes.get(hosts[own.name].label), failed[own.name])
-        for own in plan.hosts
+        _shape(host, hosts[host.name], processes.get(hosts[host.name].label), failed[host.name])
+        for host in plan.hosts
     )
-    members = [own for own in shaped if own.ranks > 0]
+    members = [host for host in shaped if host.ranks > 0]
     if not members:
         return None
-    uniform_gpus = min(len(set(own.gpus)) for own in members)
+    uniform_gpus = min(len(set(host.gpus)) for host in members)
     return replace(
-        plan, hosts=members, ranks=sum(own.ranks for own in members), uniform_gpus=uniform_gpus
+        plan, hosts=members, ranks=sum(host.ranks for host in members), uniform_gpus=uniform_gpus
     )
 
 
 def device_numbers(plan: Plan) -> list[int]:
-    """For each rank. Ranks that share a GPU share a number, and stand or fall together."""
+    """Number each rank's device. Ranks that share a GPU get the same number."""
     numbers: dict[object, int] = {}
     keys = ((host.name, gpu or rank) for rank, (host, gpu) in enumerate(plan.placements()))
     return [numbers.setdefault(key, len(numbers)) for key in keys]

@@ -1,10 +1,10 @@
-"""The server's rules under ASP and SBP: what a push does, and who is answered. No I/O."""
+"""The server's rules under ASP and SBP: what a push does, and which sites are answered."""
 
 import torch
 from torch import Tensor
 
+from gpucheck.train.paramserv.settings import ParamservSettings
 from gpucheck.train.paramserv.worker import LOSS, apply_pushes
-from gpucheck.train.sites.settings import ParamservSettings
 
 
 class AsyncServer:
@@ -30,15 +30,15 @@ class AsyncServer:
 
     @property
     def epochs_done(self) -> int:
-        """Of the sites taken together; under ASP, each may be at another."""
+        """The epochs of all sites together. Under ASP, each site may be in another."""
         return sum(self.positions) // self._pushes_per_epoch
 
     def next_push(self, site: int) -> int | None:
         self._given[site] = number = self.positions[site]
         return None if self.is_stopping or number == self._ends[site] else number
 
-    def hear(self, site: int, push: Tensor) -> list[int]:
-        """Gives the sites that are now to be sent the weights."""
+    def receive(self, site: int, push: Tensor) -> list[int]:
+        """Take a site's push, and give the sites that are now owed the weights."""
         if self.is_stopping:
             return [site]
         sites = len(self.positions)

@@ -16,11 +16,11 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from gpucheck.train.arrays import Floats
 from gpucheck.train.paramserv.async_server import AsyncServer
+from gpucheck.train.types import Floats
 
-_POLL_S, _KNOCK_S = 0.0002, 1.0
-_DATA, _KNOCK = 0, 1  # tags
+_POLL_S, _PING_S = 0.0002, 1.0
+_DATA, _PING = 0, 1  # tags
 _DONE = -1
 
 Answer = Floats  # the weights, then the number of the push to make
@@ -30,32 +30,36 @@ def unpack(answer: Answer) -> tuple[Tensor, int | None]:
     return torch.from_numpy(answer[:-1]), None if answer[-1] == _DONE else int(answer[-1])
 
 
-class RemoteLine:
-    def __init__(self, group: MPI.Intracomm, weight_count: int, beat: Callable[[], object]) -> None:
-        self._group, self._answer, self._beat = group, np.empty(weight_count + 1), beat
-        self._knock = MPI.Request()
+class ServerClient:
+    """The link to the server of a site on another rank."""
+
+    def __init__(
+        self, group: MPI.Intracomm, weight_count: int, heartbeat: Callable[[], object]
+    ) -> None:
+        self._group, self._answer, self._heartbeat = group, np.empty(weight_count + 1), heartbeat
+        self._ping = MPI.Request()
 
     def ask(self, push: Tensor | None) -> Answer:
-        """The first call has no push. A wait is progress for as long as the server takes knocks."""
+        """Send a push, if any, and wait for the weights. A ping that is taken is progress."""
         requests = [self._group.Irecv(self._answer, 0, _DATA)]
         if push is not None:
             requests.append(self._group.Isend(push.cpu().numpy(), 0, _DATA))
-        last_knock = time.monotonic()
+        last_ping = time.monotonic()
         while not MPI.Request.Testall(requests):
-            if time.monotonic() - last_knock >= _KNOCK_S and self._knock.Test():
-                self._beat()
-                self._knock, last_knock = self._group.Issend(b"", 0, _KNOCK), time.monotonic()
+            if time.monotonic() - last_ping >= _PING_S and self._ping.Test():
+                self._heartbeat()
+                self._ping, last_ping = self._group.Issend(b"", 0, _PING), time.monotonic()
             os.sched_yield()
         return self._answer
 
 
-def take_knocks(group: MPI.Intracomm) -> None:
-    while knock := group.Improbe(tag=_KNOCK):
-        knock.Recv(bytearray())
+def take_pings(group: MPI.Intracomm) -> None:
+    while ping := group.Improbe(tag=_PING):
+        ping.Recv(bytearray())
 
 
 class MpiServer:
-    """The server's thread, and the line to it of the site on its own rank."""
+    """The server's thread. The site on rank 0 reaches it through `ask`."""
 
     def __init__(
         self, group: MPI.Intracomm, server: AsyncServer, after_push: Callable[[], object]
@@ -66,15 +70,15 @@ class MpiServer:
         self._answers = [np.empty(count + 1) for _ in sites]
         self._sends, self._receives = ([MPI.Request() for _ in sites] for _ in range(2))
         self._working = set(sites)
-        self._own_pushes: queue.SimpleQueue[Tensor] = queue.SimpleQueue()
-        self._own_answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
+        self._local_pushes: queue.SimpleQueue[Tensor] = queue.SimpleQueue()
+        self._local_answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
         self._serving = ThreadPoolExecutor(1).submit(self._serve)
-        self._serving.add_done_callback(lambda _: self._own_answers.put(None))
+        self._serving.add_done_callback(lambda _: self._local_answers.put(None))
 
     def ask(self, push: Tensor | None) -> Answer:
         if push is not None:
-            self._own_pushes.put(push.cpu())
-        if (answer := self._own_answers.get()) is None:
+            self._local_pushes.put(push.cpu())
+        if (answer := self._local_answers.get()) is None:
             raise self._serving.exception() or RuntimeError("the server ended early")
         return answer
 
@@ -85,27 +89,27 @@ class MpiServer:
         for site in range(self._group.size):
             self._answer(site)
         while self._working:
-            take_knocks(self._group)
+            take_pings(self._group)
             arrived = MPI.Request.Testsome(self._receives) or []
             for site in arrived:
-                self._hear(site, torch.from_numpy(self._pushes[site]))
+                self._receive(site, torch.from_numpy(self._pushes[site]))
             with contextlib.suppress(queue.Empty):
-                self._hear(0, self._own_pushes.get(timeout=0 if arrived else _POLL_S))
+                self._receive(0, self._local_pushes.get(timeout=0 if arrived else _POLL_S))
         MPI.Request.Waitall(self._sends)
 
-    def _hear(self, site: int, push: Tensor) -> None:
-        for answered in self._server.hear(site, push):
+    def _receive(self, site: int, push: Tensor) -> None:
+        for answered in self._server.receive(site, push):
             self._answer(answered)
         self._after_push()
 
     def _answer(self, site: int) -> None:
-        self._sends[site].Wait()  # at once: the site has had its last answer, and pushed since
+        self._sends[site].Wait()  # returns at once, since the site has pushed again
         number, answer = self._server.next_push(site), self._answers[site]
         answer[:-1], answer[-1] = self._server.weights.numpy(), _DONE if number is None else number
         if number is None:
             self._working.remove(site)
         if site == 0:
-            self._own_answers.put(answer)
+            self._local_answers.put(answer)
             return
         self._sends[site] = self._group.Isend(answer, site, _DATA)
         if number is not None:

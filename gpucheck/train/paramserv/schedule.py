@@ -6,8 +6,8 @@ import numpy as np
 
 from gpucheck.model.errors import InputError
 from gpucheck.model.units import counted
-from gpucheck.train.arrays import Indices
-from gpucheck.train.sites.settings import ParamservSettings
+from gpucheck.train.paramserv.settings import ParamservSettings
+from gpucheck.train.types import Indices
 
 _BALANCED = ("BASELINE", "CYCLE_MIN", "CYCLE_AVG", "CYCLE_MAX", "SCALE_BATCH")
 _SITES_SHOWN = 32
@@ -28,11 +28,11 @@ class Schedule:
 
     @property
     def pushes(self) -> int:
-        """In an epoch."""
+        """The number of pushes in an epoch."""
         return _ceiling(self.steps, self.steps_per_push)
 
     def batches_of(self, push: int) -> list[int]:
-        """`push` counts from 0 over the whole run."""
+        """Give the batches of a push, which is counted from 0 over the whole run."""
         epoch, within = divmod(push, self.pushes)
         first = (0 if self.restarts else epoch * self.steps) + within * self.steps_per_push
         return [(first + step) % self.batches for step in range(self.steps_per_push)]
@@ -68,7 +68,7 @@ def make_schedules(settings: ParamservSettings, row_counts: list[int]) -> list[S
 
 
 def arrange(scheme: str, count: int, wanted: int, random: np.random.Generator) -> Indices:
-    """Which of a site's `count` rows it trains on, in order."""
+    """Choose the rows that a site trains on, and their order."""
     if scheme == "SHUFFLE":
         return random.permutation(count)
     if wanted < count:
@@ -76,9 +76,7 @@ def arrange(scheme: str, count: int, wanted: int, random: np.random.Generator) -
     return np.concatenate([np.arange(count), random.integers(count, size=wanted - count)])
 
 
-def refuse_a_wait_without_end(
-    settings: ParamservSettings, sites: list[str], row_counts: list[int]
-) -> None:
+def refuse_deadlock(settings: ParamservSettings, sites: list[str], row_counts: list[int]) -> None:
     if settings.update_type == "SBP" and settings.num_backup_workers >= len(sites):
         raise InputError(
             f"num_backup_workers is {settings.num_backup_workers}, so SBP needs more sites than "
@@ -88,8 +86,9 @@ def refuse_a_wait_without_end(
         return
     schedules = make_schedules(settings, row_counts)
     lines = [
-        f"site {site}: {counted(own.rows, 'row')}, {own.batches} batch{'es' * (own.batches != 1)}"
-        for site, own in zip(sites, schedules, strict=True)
+        f"site {site}: {counted(schedule.rows, 'row')}, "
+        f"{schedule.batches} batch{'es' * (schedule.batches != 1)}"
+        for site, schedule in zip(sites, schedules, strict=True)
     ]
     ways_out = {
         "runtime_balancing": _BALANCED,
@@ -106,7 +105,7 @@ def refuse_a_wait_without_end(
 
 
 def _keep_in_step(settings: ParamservSettings, row_counts: list[int]) -> bool:
-    pushes = {own.pushes for own in make_schedules(settings, row_counts)}
+    pushes = {schedule.pushes for schedule in make_schedules(settings, row_counts)}
     return settings.update_type == "ASP" or len(pushes) == 1
 
 

@@ -1,72 +1,65 @@
 """A site's samples for the parameter server: rows of a file, a built-in data set, or a task's."""
 
 import zlib
-from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpucheck.model.errors import InputError
-from gpucheck.train.arrays import Indices
-from gpucheck.train.clients.task import CROSS_ENTROPY, Loss, call_task
-from gpucheck.train.config.local_paths import with_local_paths
+from gpucheck.train.config.settings import SITE
 from gpucheck.train.data.datasets import read_tensors
 from gpucheck.train.data.rows import Rows
 from gpucheck.train.data.samples import Samples, Tensors
+from gpucheck.train.paramserv.settings import ParamservSettings
 from gpucheck.train.pytorch.models import build_model
-from gpucheck.train.sites.settings import SITE, ParamservSettings
-from gpucheck.train.sites.site import Place, read_file, source_of
+from gpucheck.train.pytorch.task import CROSS_ENTROPY, Task, call_task
+from gpucheck.train.sites.files import read_file, source_of
+from gpucheck.train.sites.site import Place
 from gpucheck.train.sites.site_schema import Holding, SiteSchema, Source
+from gpucheck.train.types import Heartbeat, Indices
 
 MAX_CLASSES = 100_000
 MAX_DENSE_FEATURES, MAX_DENSE_VALUES = 1_000_000, 2**31
 
 
-class Material(NamedTuple):
-    model: nn.Module
-    loss: Loss
-    train: Samples
-    train_rows: Indices  # this site's share of them
-    test: Samples | None
+class SiteTask(NamedTuple):
+    """A task, and the numbers of the samples that this site trains and tests on."""
+
+    task: Task
+    train_rows: Indices
     test_rows: Indices
 
 
 class FileData:
-    def __init__(
-        self, settings: ParamservSettings, place: Place, beat: Callable[[], object]
-    ) -> None:
+    def __init__(self, settings: ParamservSettings, place: Place, heartbeat: Heartbeat) -> None:
         self._settings, self._place = settings, place
         self._train = read_file(
-            settings, "train_data", place, place.share_of(settings.train_data), beat
+            settings, "train_data", place, place.share_of(settings.train_data), heartbeat
         )
         train = source_of(self._train, settings.train_data, classes=self._check(self._train))
-        # Whole, since under ASP and SBP the server tests alone.
+        # The test file is read whole, since under ASP and SBP the server tests alone.
         self._test, self._test_rows, test = None, np.arange(0), None
         if settings.eval_data:
-            self._test = rows = read_file(settings, "eval_data", place, slice(None), beat)
+            self._test = rows = read_file(settings, "eval_data", place, slice(None), heartbeat)
             self._test_rows = _numbers(len(rows.labels), place.share_of(settings.eval_data))
             counts = {"classes": self._check(rows), "rows": len(self._test_rows)}
             test = source_of(rows, settings.eval_data, **counts)
         self.holding = Holding(site=place.name, train=train, eval=test)
 
-    def material(self, schema: SiteSchema, device: torch.device) -> Material:
+    def site_task(self, schema: SiteSchema, device: torch.device) -> SiteTask:
         is_regression = self._settings.loss == "squared_error"
         outputs = 1 if is_regression else max(2, schema.classes)
         train = self._tensors(self._train, schema, device)
-        return Material(
-            build_model(self._settings.model, (schema.width,), outputs),
-            _squared_error if is_regression else CROSS_ENTROPY,
-            train,
-            np.arange(len(train)),
-            self._tensors(self._test, schema, device) if self._test else None,
-            self._test_rows,
-        )
+        test = self._tensors(self._test, schema, device) if self._test else train  # never read
+        model = build_model(self._settings.model, (schema.width,), outputs)
+        task = Task(model, train, test, _squared_error if is_regression else CROSS_ENTROPY)
+        return SiteTask(task, np.arange(len(train)), self._test_rows)
 
     def _check(self, rows: Rows) -> int:
-        """Gives the number of classes."""
+        """Refuse rows that cannot be trained on, and give the number of classes."""
         rows.refuse(rows.has_value(np.isnan), "a value is missing, which only XGBoost can take")
         if self._settings.loss == "squared_error":
             return 0
@@ -93,17 +86,13 @@ class FileData:
 
 class SampleData:
     def __init__(self, settings: ParamservSettings, place: Place, device: torch.device) -> None:
-        self._name, local = settings.model, with_local_paths(settings, place.name)
-        self._model: nn.Module | None = None
-        self._loss: Loss = CROSS_ENTROPY
-        self._train: Samples
-        self._test: Samples
+        self._name, local = settings.model, settings.with_local_paths(place.name)
+        self._task: Task | None = None
         if settings.task:
             given = msgspec.to_builtins(local) | {"site": place.name}
-            made = call_task(settings.task, given, device)
-            self._model, self._loss = made["model"], made["loss"]
-            self._train, self._test = made["train_data"], made["test_data"]
-            width = sum(tensor.numel() for tensor in made["model"].parameters())
+            self._task = task = call_task(settings.task, given, device)
+            self._train, self._test = task.train, task.test
+            width = sum(tensor.numel() for tensor in task.model.parameters())
         else:
             train, test = read_tensors(str(settings.data_set), str(local.data_dir))
             self._train, self._test = Tensors(*train, device), Tensors(*test, device)
@@ -119,21 +108,19 @@ class SampleData:
             eval=_source(origin, test_path, self._test, self._test_rows, width),
         )
 
-    def material(self, schema: SiteSchema, device: torch.device) -> Material:
-        model = self._model
-        if model is None:
-            model = build_model(self._name, self._shape, schema.classes)
-        return Material(
-            model, self._loss, self._train, self._train_rows, self._test, self._test_rows
+    def site_task(self, schema: SiteSchema, device: torch.device) -> SiteTask:
+        task = self._task or Task(
+            build_model(self._name, self._shape, schema.classes), self._train, self._test
         )
+        return SiteTask(task, self._train_rows, self._test_rows)
 
 
-def _source(origin: str, path: str | None, samples: Samples, own: Indices, width: int) -> Source:
+def _source(origin: str, path: str | None, samples: Samples, rows: Indices, width: int) -> Source:
     labels = np.zeros(len(samples), np.int64) if samples.labels is None else samples.labels
     return Source(
         path=origin,
         is_private=SITE in (path or ""),
-        rows=len(own),
+        rows=len(rows),
         checksum=zlib.crc32(labels.tobytes()),
         width=width,
         classes=1 + int(labels.max()),

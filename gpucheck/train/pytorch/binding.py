@@ -1,4 +1,4 @@
-"""The torch device of a rank, which comes from the plan and from nowhere else."""
+"""Puts torch on the device that the plan gave this rank."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Tensors through the Communicator that the benchmarks use."""
+"""Sums tensors across ranks, through the same Communicator that the benchmarks use."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ class Exchange:
         self._comm, self._through_host = comm, through_host
 
     def sum(self, values: Tensor) -> None:
-        """In place, and in doubles, so that the order of summing leaves no trace in a float."""
+        """Sum doubles in place. Rounded to floats, the sum is the same in any order of ranks."""
         if self.size == 1:
             return
         staged = values.cpu() if self._through_host else values
@@ -28,3 +28,9 @@ class Exchange:
         self._comm.wait()
         if staged is not values:
             values.copy_(staged)
+
+    def broadcast(self, weights: Tensor) -> None:
+        """Copy rank 0's weights. With another torch, one seed may give other initial weights."""
+        total = weights.double() if self.rank == 0 else torch.zeros_like(weights).double()
+        self.sum(total)
+        weights.copy_(total)

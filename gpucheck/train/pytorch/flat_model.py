@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +17,7 @@ class FlatModel:
             raise InputError("the model has no parameter to train")
         saved = module.state_dict().keys()
         buffers = {name: tensor for name, tensor in module.named_buffers() if name in saved}
-        # One that holds infinities is a constant, such as a mask, and has no finite difference.
+        # A buffer with infinities is a constant, such as a mask, and cannot be averaged.
         averaged = {
             n: b for n, b in buffers.items() if b.is_floating_point() and b.isfinite().all()
         }
@@ -42,7 +43,7 @@ class FlatModel:
         self.reclaim()
 
     def reclaim(self) -> None:
-        """A forward pass may give a weight new storage, as a max-norm constraint or an RNN does."""
+        """Restore the views that a forward pass has replaced, as an RNN or a max-norm does."""
         for parameter, view, gradient in self._parameters:
             if parameter.data_ptr() != view.data_ptr():
                 parameter.data = view.copy_(parameter.data)
@@ -60,9 +61,11 @@ class FlatModel:
         for owner, name, initial in self._counters:
             getattr(owner, name).copy_(initial)
 
-    def named_tensors(self) -> dict[str, Tensor]:
-        named = self.module.state_dict().items()
-        return {name: own.detach().cpu().contiguous().clone() for name, own in named}
+    def serialize(self, weights: Tensor) -> bytes:
+        """Give the module's state_dict with these weights, as a safetensors file."""
+        self.load(weights)
+        state = self.module.state_dict().items()
+        return safetensors.torch.save({n: t.detach().cpu().contiguous().clone() for n, t in state})
 
     def _place(self, buffer_name: str) -> tuple[nn.Module, str]:
         owner, _, name = buffer_name.rpartition(".")

@@ -12,7 +12,7 @@ _WITH_SIDE_OUTPUTS = ("googlenet", "inception_v3")
 
 
 def build_model(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
-    """`shape` is one sample's: an image's channels, rows and columns, or a row's features."""
+    """Build a model for samples of `shape`: channels, rows and columns, or a row's features."""
     if name == "linear":
         return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), classes))
     if name == "mlp":

@@ -1,23 +1,14 @@
-"""Whether a plan leaves a site's rows out, and whether the config's device agrees with it."""
+"""Findings on sites that a plan or a run has left out, and on training that diverged."""
 
 from collections.abc import Iterator, Mapping
 
-from msgspec.structs import replace
-
 from gpucheck.model.causes import Cause
-from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
 from gpucheck.model.plan import Plan
 from gpucheck.model.training import Round, Site
-from gpucheck.planner.devices import visibility
-from gpucheck.train.sites.settings import XgboostSettings
 
 _LEAST_USED_SHARE = 0.1
 _DIVERGED_FACTOR = 10
-
-
-def of_sites(finding: Finding, sites: list[str]) -> Finding:
-    return replace(finding, summary=f"site {' or '.join(sites)}: {finding.summary}")
 
 
 def check_homes(
@@ -28,12 +19,12 @@ def check_homes(
         if home not in planned:
             why = [f.summary for f in findings if f.is_problem and home in (*f.left_out, *f.hosts)]
             summary = f"site {site} has no healthy device, and training cannot go on without it"
-            fix = "Mend its host, or take the site out of the config"
+            fix = "Repair its host, or take the site out of the config"
             yield Finding(Cause.SITE_LOST, "fail", [home] if home else [], summary, why[:8], fix)
 
 
 def check_cut_off(homes: Mapping[str, str], findings: list[Finding]) -> Iterator[Finding]:
-    gone = {name for own in findings if own.is_problem and not own.gpu for name in own.left_out}
+    gone = {name for f in findings if f.is_problem and not f.gpu for name in f.left_out}
     for site, home in homes.items():
         if home in gone:
             summary = f"site {site} can no longer be reached, which ended the run"
@@ -41,7 +32,7 @@ def check_cut_off(homes: Mapping[str, str], findings: list[Finding]) -> Iterator
 
 
 def check_losses(history: list[Round]) -> Iterator[Finding]:
-    losses = [own.metrics["train_loss"] for own in history if "train_loss" in own.metrics]
+    losses = [past.metrics["train_loss"] for past in history if "train_loss" in past.metrics]
     if losses and losses[-1] > _DIVERGED_FACTOR * losses[0] > 0:
         summary = f"training diverged: the loss rose from {losses[0]:.3g} to {losses[-1]:.3g}"
         fix = "Lower learning_rate, or scale the features"
@@ -49,7 +40,7 @@ def check_losses(history: list[Round]) -> Iterator[Finding]:
 
 
 def check_numbering(findings: list[Finding], *, has_spares: bool) -> Iterator[Finding]:
-    """Without names, a device that is left out would shift every later site to another's file."""
+    """Refuse to leave out an unnamed site's device: each later site would read another's file."""
     gone = [
         finding
         for finding in findings
@@ -62,7 +53,7 @@ def check_numbering(findings: list[Finding], *, has_spares: bool) -> Iterator[Fi
             list(dict.fromkeys(name for finding in gone for name in finding.left_out)),
             "a site has no healthy device, and training cannot go on without its rows",
             [finding.summary for finding in gone[:8]],
-            "Mend it. With a `sites:` map, a site can take any healthy GPU of its host",
+            "Repair it. With a `sites:` map, a site can take any healthy GPU of its host",
         )
 
 
@@ -76,26 +67,3 @@ def check_pushes(sites: list[Site]) -> Iterator[Finding]:
             )
             fix = "Use ASP or BSP, or runtime_balancing that gives it no more steps than the others"
             yield Finding(Cause.SITE_UNUSED, "warn", [site.host], summary, fix=fix)
-
-
-def device_conflict(settings: XgboostSettings, plan: Plan, hosts: Mapping[str, Host]) -> str | None:
-    if (asked := settings.asked_device) is None:
-        return None
-    for own, uuid in plan.placements():
-        visible = [gpu.uuid for gpu in visibility(hosts[own.name].known).gpus]
-        planned = f"cuda:{visible.index(uuid)}" if uuid else "cpu"
-        if asked not in (planned, planned.partition(":")[0]):
-            hint = "; CUDA_VISIBLE_DEVICES= asks for CPUs" * (asked == "cpu")
-            return (
-                f"params.device: {asked} conflicts with the plan, which has a site on {planned} "
-                f"of {own.name}. Leave it out, and each site uses its planned device{hint}"
-            )
-    return None
-
-
-def config_notices(settings: XgboostSettings, plan: Plan) -> Iterator[str]:
-    if settings.params.get("tree_method") == "gpu_hist":
-        where = "on the planned GPUs" if plan.uniform_gpus else "on CPUs, as the plan has no GPU"
-        yield f"params.tree_method: gpu_hist is read as hist, {where}"
-    if "auc" in str(settings.params.get("eval_metric")) and plan.ranks > 1:
-        yield "params.eval_metric: XGBoost averages the sites' own AUCs, which is approximate"

@@ -13,7 +13,7 @@ from gpucheck.model.plan import Plan
 
 
 def entries_for(sites: Mapping[str, str], listed: list[HostEntry] | None) -> list[HostEntry]:
-    """The hosts to probe. A listed host that is surely no site's is not one of them."""
+    """Give the hosts to probe, without the listed ones that surely hold no site."""
     wanted = {entry.label: entry for text in sites.values() for entry in parse_host_list(text)}
     if listed is None:
         return list(wanted.values())
@@ -22,36 +22,38 @@ def entries_for(sites: Mapping[str, str], listed: list[HostEntry] | None) -> lis
 
 
 def hosts_of(sites: Mapping[str, str], hosts: Iterable[Host]) -> dict[str, str | None]:
-    """The name of each site's host, which the config may give as listed or by its hostname."""
+    """Find each site's host, which the config may give as it is listed or by its hostname."""
     names: dict[str, str] = {}
     for host in hosts:
-        names |= dict.fromkeys((own.lower() for own in (host.name, *host.aliases)), host.name)
+        names |= dict.fromkeys(map(str.lower, (host.name, *host.aliases)), host.name)
     names |= {host.label.lower(): host.name for host in hosts}
     return {site: names.get(parse_host_list(text)[0].label.lower()) for site, text in sites.items()}
 
 
 def with_sites(plan: Plan, homes: Mapping[str, str | None], failed: Counter[str]) -> Plan | None:
-    """Sites share a GPU where the host has too few. `failed` counts ranks on CPUs."""
+    """Give each site a rank. Sites share GPUs where their host has too few."""
     counts = Counter(homes.values())
     members = [
-        replace(own, ranks=counts[own.name], gpus=list(islice(cycle(own.gpus), counts[own.name])))
-        for own in plan.hosts
-        if counts[own.name] and not failed[own.name]
+        replace(
+            host, ranks=counts[host.name], gpus=list(islice(cycle(host.gpus), counts[host.name]))
+        )
+        for host in plan.hosts
+        if counts[host.name] and not failed[host.name]
     ]
     if not members:
         return None
-    has_own_gpus = all(len(set(own.gpus)) == own.ranks for own in members)
+    has_gpu_each = all(len(set(host.gpus)) == host.ranks for host in members)
     return replace(
         plan,
-        backend=plan.backend if has_own_gpus else "mpi",
+        backend=plan.backend if has_gpu_each else "mpi",
         hosts=members,
-        ranks=sum(own.ranks for own in members),
-        uniform_gpus=min(len(set(own.gpus)) for own in members),
+        ranks=sum(host.ranks for host in members),
+        uniform_gpus=min(len(set(host.gpus)) for host in members),
     )
 
 
 def site_names(plan: Plan, homes: Mapping[str, str | None]) -> list[str]:
-    """In rank order."""
+    """Give the sites' names in rank order."""
     if not homes:
         return [str(rank) for rank in range(plan.ranks)]
-    return [site for own in plan.hosts for site, home in homes.items() if home == own.name]
+    return [site for host in plan.hosts for site, home in homes.items() if home == host.name]

@@ -15,7 +15,7 @@ class Source(Struct, kw_only=True, frozen=True):
 
     path: str
     is_private: bool
-    rows: int  # the site's own
+    rows: int  # this site's share
     checksum: int
     kind: Literal["CSV", "LIBSVM", "samples"] = "samples"
     width: int = 0
@@ -26,6 +26,8 @@ class Source(Struct, kw_only=True, frozen=True):
 
 
 class Holding(Struct, kw_only=True, frozen=True):
+    """What one site holds."""
+
     site: str
     train: Source
     eval: Source | None
@@ -33,15 +35,15 @@ class Holding(Struct, kw_only=True, frozen=True):
 
 
 class SiteSchema:
-    """Every site makes the same one, or raises the same error."""
+    """The columns and classes of all sites. Each site builds the same, or raises the same error."""
 
     def __init__(self, holdings: list[Holding]) -> None:
         self.holdings = holdings  # in rank order
-        self.row_counts = [own.train.rows for own in holdings]
+        self.row_counts = [holding.train.rows for holding in holdings]
         # By name, so that the order of the hosts changes nothing.
-        by_name = sorted(holdings, key=lambda own: own.site)
-        trains = [(own.site, own.train) for own in by_name]
-        evals = [(own.site, own.eval) for own in by_name if own.eval]
+        by_name = sorted(holdings, key=lambda holding: holding.site)
+        trains = [(holding.site, holding.train) for holding in by_name]
+        evals = [(holding.site, holding.eval) for holding in by_name if holding.eval]
         sources = [source for _, source in trains + evals]
         self.width = max(source.width for source in sources)
         self.classes = max(source.classes for source in sources)
@@ -49,8 +51,8 @@ class SiteSchema:
         if {"-1 and 1", "from 0"} <= {source.two_classes for source in sources}:
             raise InputError("some labels are -1 and 1, and others count from 0; use one way")
         self.eval_rows = sum(source.rows for _, source in evals)
-        marks = [_marks(trains), _marks(evals)]
-        self.fingerprint = zlib.crc32(msgspec.json.encode(marks))
+        checksums = [_checksums(trains), _checksums(evals)]
+        self.fingerprint = zlib.crc32(msgspec.json.encode(checksums))
         if not all(self.row_counts):
             path, total = trains[0][1].path, sum(self.row_counts)
             raise InputError(f"{path} has {total} rows, too few for {len(holdings)} sites")
@@ -84,8 +86,8 @@ class SiteSchema:
             )
 
 
-def _marks(sources: list[tuple[str, Source]]) -> list[tuple[str, int]]:
-    """Rows that are split have one mark, so that a run can resume on another number of sites."""
+def _checksums(sources: list[tuple[str, Source]]) -> list[tuple[str, int]]:
+    """Give each file's checksum. A shared file counts once, so the number of sites may change."""
     if not sources or sources[0][1].is_private:
         return [(site, source.checksum) for site, source in sources]
     first_site, first = sources[0]

@@ -11,7 +11,7 @@ from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding
 from gpucheck.train.data.rows import Rows
-from gpucheck.train.sites.settings import XgboostSettings
+from gpucheck.train.xgboost.settings import XgboostSettings
 
 _PLACEMENT = ("device", "gpu_id", "predictor", "n_gpus")
 _NATIVE_PREFIX = re.compile(r"^\[[\d:]+\] (WARNING: )?\S+:\d+: ")
@@ -52,7 +52,7 @@ def approximations(params: dict[str, Any]) -> Iterator[Finding]:
 
 
 def check_labels(rows: Rows, params: dict[str, Any]) -> None:
-    """XGBoost would find these only while training, and name neither file nor line."""
+    """Refuse labels that the objective forbids. XGBoost would name neither file nor line."""
     objective = str(params.get("objective"))
     if objective.startswith("binary:"):
         rows.read_minus_one_as_zero()

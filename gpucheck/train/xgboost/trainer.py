@@ -10,38 +10,38 @@ import numpy as np
 import xgboost
 from mpi4py import MPI
 
-from gpucheck.collectives.communicator import Communicator
 from gpucheck.collectives.mpi import gather_numbers
 from gpucheck.device.ordinals import ordinal_of
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding
 from gpucheck.model.training import Round
+from gpucheck.train import checkpoint
 from gpucheck.train.data.rows import Rows
-from gpucheck.train.file_names import BOOSTER_FILE, CHECKPOINT_FILE
-from gpucheck.train.sites import site
-from gpucheck.train.sites.settings import XgboostSettings
+from gpucheck.train.protocol import CHECKPOINT_FILE, Noticed, RoundDone
+from gpucheck.train.reporter import Reporter
+from gpucheck.train.sites.files import read_file, source_of
+from gpucheck.train.sites.site import FINGERPRINTED, Place, StopError
 from gpucheck.train.sites.site_schema import Holding, SiteSchema
 from gpucheck.train.xgboost import params as boost_params
 from gpucheck.train.xgboost.params import plain_message
+from gpucheck.train.xgboost.settings import XgboostSettings
 
 _TRIAL_ROWS = 256
 _INSTALL_FIX = "Install gpucheck there with the xgboost extra, in place of xgboost-cpu"
 
 
 class Boosting:
-    def __init__(
-        self, settings: XgboostSettings, place: site.Place, observer: site.Observer
-    ) -> None:
-        self._settings, self._place, self._observer = settings, place, observer
+    def __init__(self, settings: XgboostSettings, place: Place, reporter: Reporter) -> None:
+        self._settings, self._place, self._reporter = settings, place, reporter
         self._rows: dict[str, Rows] = {}
         sources = {}
         for name, path in (("train", settings.train_data), ("eval", settings.eval_data)):
             if path:
                 share = place.share_of(path)
-                rows = site.read_file(settings, f"{name}_data", place, share, observer.beat)
+                rows = read_file(settings, f"{name}_data", place, share, reporter.heartbeat)
                 boost_params.check_labels(rows, settings.params)
-                self._rows[name], sources[name] = rows, site.source_of(rows, path)
+                self._rows[name], sources[name] = rows, source_of(rows, path)
         self.holding = Holding(
             site=place.name,
             train=sources["train"],
@@ -67,7 +67,7 @@ class Boosting:
         self._check_params()
         self._check_device()
         if saved:
-            self._history, arrays = site.decode(saved, schema)
+            self._history, arrays = checkpoint.decode(saved, schema.fingerprint, FINGERPRINTED)
             self._saved_booster = bytearray(arrays["booster"].tobytes())
 
     def _check_device(self) -> None:
@@ -81,7 +81,7 @@ class Boosting:
             )
         on_cpu = booster.copy()
         on_cpu.set_param({"device": "cpu"})
-        margins = [own.predict(sample, output_margin=True) for own in (booster, on_cpu)]
+        margins = [model.predict(sample, output_margin=True) for model in (booster, on_cpu)]
         if not np.allclose(margins[0], margins[1], rtol=1e-3, atol=1e-4):
             raise FloatingPointError("the GPU's predictions differ from the CPU's")
 
@@ -93,14 +93,14 @@ class Boosting:
             how = "on one GPU" if self.is_on_gpu else "on CPUs"
         return f"XGBoost {xgboost.__version__} {how}; {self._schema.features_note}"
 
-    def run(self, comm: Communicator, group: MPI.Intracomm) -> None:
-        settings, observer, leads = self._settings, self._observer, group.rank == 0
-        for finding in self._notices * leads:
-            observer.notice(finding)
+    def run(self, group: MPI.Intracomm) -> None:
+        settings, reporter, is_first = self._settings, self._reporter, group.rank == 0
+        for finding in self._notices * is_first:
+            reporter.send(Noticed(finding))
         warnings.simplefilter("ignore")
         if group.size > 1:
             self._join(group)
-        observer.begin("the all-reduce of the quantile sketches", "exchange")
+        reporter.begin("the all-reduce of the quantile sketches", "exchange")
         started = time.monotonic() - (self._history[-1].wall_s if self._history else 0)
         evals = [(self._matrix(rows, slice(None)), name) for name, rows in self._rows.items()]
         booster = xgboost.Booster(
@@ -108,37 +108,37 @@ class Boosting:
         )
         metrics: dict[str, float] = {}
         for number in range(len(self._history) + 1, settings.rounds + 1):
-            observer.begin(f"the all-reduce of round {number}", "exchange")
+            reporter.begin(f"the all-reduce of round {number}", "exchange")
             booster.update(evals[0][0], number - 1)
             metrics = _metrics(booster.eval_set(evals, number - 1))
             self._history.append(Round.of_sites(number, time.monotonic() - started, metrics))
-            if leads:
-                observer.finished(self._history[-1])
-            if leads and number % settings.checkpoint_interval == 0 and number < settings.rounds:
+            if is_first:
+                reporter.send(RoundDone(self._history[-1]))
+            if is_first and number % settings.checkpoint_interval == 0 and number < settings.rounds:
                 self._save_checkpoint(booster)
-        observer.begin("comparing the sites' models")
+        reporter.begin("comparing the sites' models")
         is_finite = np.isfinite(booster.predict(evals[0][0], output_margin=True)).all()
         if group.size > 1:  # only now: after an error, it would set off others that bury it
             xgboost.collective.finalize()
         model = bytes(booster.save_raw("json"))
         if len(set(gather_numbers(group, [zlib.crc32(model)]).ravel())) > 1:
             fix = "Install one version of xgboost on every host, and run `gpucheck preflight`"
-            raise site.StopError(Cause.WRONG_VALUES, "the sites ended with different trees", fix)
-        if leads:
+            raise StopError(Cause.WRONG_VALUES, "the sites ended with different trees", fix)
+        if is_first:
             self._save_checkpoint(booster)
-            observer.save(BOOSTER_FILE, model)
-        if leads and (undefined := sorted(metrics.keys() - self._history[-1].metrics.keys())):
+            reporter.save(settings.model_file, model)
+        if is_first and (undefined := sorted(metrics.keys() - self._history[-1].metrics.keys())):
             summary = f"{', '.join(undefined)} is NaN, as AUC is on sites with one class each"
-            observer.notice(Finding(Cause.CONFIG_NOTICE, "warn", [], summary))
+            reporter.send(Noticed(Finding(Cause.CONFIG_NOTICE, "warn", [], summary)))
         if gather_numbers(group, [not is_finite]).any():
             reason = "the model predicts NaN or infinity"
-            raise site.StopError(Cause.UPDATE_NOT_FINITE, reason, "Lower eta, and check the labels")
+            raise StopError(Cause.UPDATE_NOT_FINITE, reason, "Lower eta, and check the labels")
 
     def _choose_device(self, schema: SiteSchema) -> str:
         place = self._place
-        for own in schema.holdings:
-            if own.gpu_obstacle:
-                summary = f"XGBoost trains on CPUs: site {own.site} {own.gpu_obstacle}"
+        for holding in schema.holdings:
+            if holding.gpu_obstacle:
+                summary = f"XGBoost trains on CPUs: site {holding.site} {holding.gpu_obstacle}"
                 self._notices.append(
                     Finding(Cause.NCCL_UNUSED, "warn", [], summary, fix=_INSTALL_FIX)
                 )
@@ -149,14 +149,14 @@ class Boosting:
         return f"cuda:{ordinal_of(place.gpu)}"
 
     def _check_params(self) -> None:
-        """On CPUs, so that an error is the config's and not a device's."""
-        with warnings.catch_warnings(record=True) as heard:
+        """Try the parameters on CPUs, where an error must be the config's and not a GPU's."""
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             if error := self._error_without(None):
                 # XGBoost does not always say which key it could not read.
                 keys = (key for key in self._settings.params if not self._error_without(key))
                 raise InputError(f"{'.'.join(['params', *islice(keys, 1)])}: {error}")
-        for text in {plain_message(one.message) for one in heard}:
+        for text in {plain_message(warning.message) for warning in caught}:
             if "not used" in text:
                 fix = "Check their spelling in XGBoost's documentation"
                 self._notices.append(
@@ -172,7 +172,7 @@ class Boosting:
         return None
 
     def _trial(self, params: dict[str, Any]) -> tuple[xgboost.Booster, xgboost.DMatrix]:
-        """One round on this site alone, where one class would give no intercept to estimate."""
+        """Train one round alone. base_score is set, since a site may have only one class."""
         sample = self._matrix(self._rows["train"], slice(_TRIAL_ROWS))
         booster = xgboost.Booster({"base_score": 0.5} | params, [sample])
         booster.update(sample, 0)
@@ -180,12 +180,12 @@ class Boosting:
         return booster, sample
 
     def _matrix(self, rows: Rows, part: slice) -> xgboost.DMatrix:
-        """From host memory: XGBoost copies it to the booster's GPU, so they cannot differ."""
+        """Build it in host memory. XGBoost then copies it to the booster's own GPU."""
         threads = self._params.get("nthread")
         return xgboost.DMatrix(rows.features[part], rows.labels[part], nthread=threads)
 
     def _join(self, group: MPI.Intracomm) -> None:
-        self._observer.begin("XGBoost's start-up all-reduce", "exchange")
+        self._reporter.begin("XGBoost's start-up all-reduce", "exchange")
         address, port = self._place.first_address, np.zeros(1, np.int64)
         if group.rank == 0:
             self._tracker = xgboost.RabitTracker(group.size, address, sortby="task")
@@ -199,16 +199,16 @@ class Boosting:
         ).__enter__()
         if self.is_on_gpu:
             # XGBoost opens its own communicator, at its first round.
-            self._observer.begin("NCCL start-up", "connecting")
+            self._reporter.begin("NCCL start-up", "connecting")
             self._trial(self._params)
 
     def _save_checkpoint(self, booster: xgboost.Booster) -> None:
         arrays = {"booster": np.frombuffer(booster.save_raw("ubj"), np.uint8)}
-        data = site.encode(self._settings, self._schema, self._history, arrays)
-        self._observer.save(CHECKPOINT_FILE, data)
+        data = checkpoint.encode(self._settings, self._schema.fingerprint, self._history, arrays)
+        self._reporter.save(CHECKPOINT_FILE, data)
 
 
-def _gpu_obstacle(place: site.Place) -> str | None:
+def _gpu_obstacle(place: Place) -> str | None:
     build = xgboost.build_info()
     if place.gpu is None:
         return None
@@ -220,6 +220,6 @@ def _gpu_obstacle(place: site.Place) -> str | None:
 
 
 def _metrics(line: str) -> dict[str, float]:
-    """From `[3]<tab>train-logloss:0.1<tab>...`."""
+    """Parse `[3]<tab>train-logloss:0.1<tab>...`."""
     pairs = (field.rpartition(":") for field in line.split("\t")[1:])
     return {name.replace("-", "_", 1): float(value) for name, _, value in pairs}

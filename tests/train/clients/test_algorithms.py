@@ -14,7 +14,7 @@ from gpucheck.train.clients.coordinator import Coordinator
 from gpucheck.train.clients.oort import Oort, _draw
 from gpucheck.train.clients.profiles import Availability, _trace
 from gpucheck.train.clients.server import Server
-from gpucheck.train.config.settings import Settings
+from gpucheck.train.clients.settings import ClientsSettings
 
 WORKED = {"batch_size": 16, "local_steps": 20, "clock_factor": 2.906137}
 COMPUTE, BANDWIDTH = np.array([153.0, 39, 22]), np.array([2209.616, 18437.312, 22915.495])
@@ -22,7 +22,7 @@ PYRAMID = {"enable_dropout": True, "enable_adapt_local_epoch": True, "adaptive_e
 
 
 def test_pyramidfls_worked_example():
-    settings = Settings(**WORKED, **PYRAMID)
+    settings = ClientsSettings(**WORKED, **PYRAMID)
     times = clock.completion_times(settings, COMPUTE, BANDWIDTH, 0)
     assert times.compute_s + times.transfer_s == pytest.approx([92.47, 34.95, 51.95], abs=0.005)
     plan = clock.schedule(settings, times, np.array([3.0, 2, 1]), np.array([9999] * 3))
@@ -33,7 +33,7 @@ def test_pyramidfls_worked_example():
 
 
 def test_extra_steps_beyond_the_spare_time_are_charged():
-    settings = Settings(**WORKED, **PYRAMID | {"adaptive_epoch_beta": 2})
+    settings = ClientsSettings(**WORKED, **PYRAMID | {"adaptive_epoch_beta": 2})
     times = clock.completion_times(settings, COMPUTE, BANDWIDTH, 0)
     plan = clock.schedule(settings, times, np.array([3.0, 2, 1]), np.array([9999] * 3))
     assert plan.duration_s > 130
@@ -44,7 +44,7 @@ def test_extra_steps_beyond_the_spare_time_are_charged():
     [("pyramidfl", (24, 100)), ("oort", (48, 100)), ("fedscale", (38.4, 16))],
 )
 def test_each_dialects_clock(dialect, expected):
-    settings = Settings(
+    settings = ClientsSettings(
         dialect=dialect, batch_size=16, local_steps=20, clock_factor=2, model_size=50_000
     )
     times = clock.completion_times(settings, np.array([40.0]), np.array([1000.0]), 1_024_000)
@@ -52,7 +52,9 @@ def test_each_dialects_clock(dialect, expected):
 
 
 def steps(updates, **settings):
-    server = Server(Settings(gradient_policy="yogi", yogi_eta=0.1, **settings), torch.zeros(2), 1)
+    server = Server(
+        ClientsSettings(gradient_policy="yogi", yogi_eta=0.1, **settings), torch.zeros(2), 1
+    )
     for update in updates:
         server.apply(torch.tensor([update, update]))
     return server.weights.tolist()
@@ -74,17 +76,17 @@ def test_yogi_in_fedscales_dialect():
 
 
 def test_the_learning_rate_decays_to_its_floor():
-    settings = Settings(learning_rate=0.04, decay_factor=0.5, min_learning_rate=0.008)
+    settings = ClientsSettings(learning_rate=0.04, decay_factor=0.5, min_learning_rate=0.008)
     assert [settings.learning_rate_in(r) for r in (4, 5, 10, 15)] == [0.04, 0.02, 0.01, 0.008]
 
 
 def oort(count=4, durations_s=None, **settings):
     durations_s = np.ones(count) if durations_s is None else np.array(durations_s, float)
-    return Oort(Settings(**settings), np.full(count, 50), durations_s, np.ones(count, bool))
+    return Oort(ClientsSettings(**settings), np.full(count, 50), durations_s, np.ones(count, bool))
 
 
 def hear(selector, utilities, round_number=1, stragglers=()):
-    selector.hear(
+    selector.record(
         np.arange(len(utilities)),
         np.array(utilities, float),
         np.array(stragglers, int),
@@ -154,7 +156,9 @@ def test_oort_always_picks_enough_distinct_online_clients(count, wanted, dialect
         chosen = selector.select(wanted, online, number, random)
         assert len(set(chosen.tolist())) == len(chosen) == min(wanted, online.sum())
         assert online[chosen].all()
-        selector.hear(chosen[1:], random.integers(0, 3, len(chosen[1:])) * 1.0, chosen[:1], number)
+        selector.record(
+            chosen[1:], random.integers(0, 3, len(chosen[1:])) * 1.0, chosen[:1], number
+        )
 
 
 intervals = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 9)), max_size=4)
@@ -193,7 +197,9 @@ def coordinator(tmp_path, active, inactive, **settings):
         "device_avail_file": str(tmp_path / "trace"),
     }
     return Coordinator(
-        Settings(num_participants=2, overcommitment=2, **files, **settings), np.full(4, 50), 0
+        ClientsSettings(num_participants=2, overcommitment=2, **files, **settings),
+        np.full(4, 50),
+        0,
     )
 
 
@@ -206,12 +212,12 @@ def test_a_round_keeps_the_fastest_and_lasts_as_long_as_its_slowest(tmp_path):
 def test_a_round_in_which_everyone_goes_offline_only_takes_time(tmp_path):
     own = coordinator(tmp_path, 0, 5, sample_mode="oort")
     assert own.begin(1).clients.tolist() == []
-    own.hear(1, *np.zeros((3, 0)))
+    own.record(1, *np.zeros((3, 0)))
     assert own.clock_s == pytest.approx(90, abs=0.01)
 
 
 def test_importance_is_the_updates_norm_whatever_the_selection(tmp_path):
     own = coordinator(tmp_path, 0, 999, enable_dropout=True)
     own.begin(1)
-    own.hear(1, np.ones(2), np.array([1.0, 4]), np.full(2, 300))
+    own.record(1, np.ones(2), np.array([1.0, 4]), np.full(2, 300))
     assert own.begin(2).dropout == pytest.approx([0.35, 0.1])

@@ -14,8 +14,9 @@ from gpucheck.model.errors import InputError
 from gpucheck.train.clients.federation import Federation
 from gpucheck.train.clients.learner import shuffled_batches
 from gpucheck.train.clients.rounds import Rounds, assign
-from gpucheck.train.config.settings import Settings
+from gpucheck.train.clients.settings import ClientsSettings
 from gpucheck.train.data.samples import Tensors
+from gpucheck.train.protocol import WorkFailed
 from gpucheck.train.pytorch.exchange import Exchange
 from tests.running import REPOSITORY
 
@@ -42,13 +43,13 @@ def federation(**changes):
     torch.set_num_threads(1)
     given = {"task": "tests.train.clients.test_rounds:task", "num_participants": 3, "rounds": 1}
     given |= {"batch_size": 16, "local_steps": 5}
-    return Federation(Settings(**given | changes), torch.device("cpu"), lambda: None)
+    return Federation(ClientsSettings(**given | changes), torch.device("cpu"), lambda: None)
 
 
 def run(own):
-    observer, alone = Mock(), SimpleNamespace(rank=0, size=1)
-    observer.reason = Rounds(own, Exchange(alone, through_host=True), Mock(), observer).run()
-    return observer
+    reporter, alone = Mock(), SimpleNamespace(rank=0, size=1)
+    reporter.reason = Rounds(own, Exchange(alone, through_host=True), Mock(), reporter).run()
+    return reporter
 
 
 def by_plain_torch(own, client, mu):
@@ -57,7 +58,7 @@ def by_plain_torch(own, client, mu):
     optimiser = torch.optim.SGD(model.parameters(), lr=0.04, momentum=0.9, weight_decay=5e-4)
     stream = np.random.default_rng([own.settings.seed, 1, client])
     stream.integers(2**63)
-    rows = shuffled_batches(own.learner.task.clients.samples_of(client), 16, 5, stream)
+    rows = shuffled_batches(own.learner.clients.samples_of(client), 16, 5, stream)
     for inputs, targets in own.learner.task.train.batches(rows):
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(model(inputs), targets).backward()
@@ -80,7 +81,7 @@ def test_a_round_equals_plain_torch_batchnorm_included(settings, shares, mu):
     own = federation(**settings)
     states = [by_plain_torch(own, client, mu) for client in range(3)]
     run(own)
-    saved = safetensors.torch.load(own.model_file())
+    saved = safetensors.torch.load(own.learner.model.serialize(own.server.weights))
     assert saved.keys() == states[0].keys()
     assert saved["1.running_mean"].abs().sum() > 0
     for name in saved.keys() - {"1.num_batches_tracked"}:
@@ -136,10 +137,12 @@ def sabotaged(outcome, clients, **settings):
 @pytest.mark.parametrize(("outcome", "counts"), [("nan", (1, 0)), ("error", (0, 1))])
 def test_a_bad_client_is_dropped_and_counted(outcome, counts):
     own, without = sabotaged(outcome, [0]), federation(filter_less=50)
-    observer = run(own)
+    reporter = run(own)
     run(without)
-    assert (own.history[0].non_finite, own.history[0].failed, observer.reason) == (*counts, None)
-    assert observer.failed.call_count == counts[1]
+    assert (own.history[0].non_finite, own.history[0].failed, reporter.reason) == (*counts, None)
+    assert (
+        sum(isinstance(call.args[0], WorkFailed) for call in reporter.send.mock_calls) == counts[1]
+    )
     assert own.server.weights.equal(without.server.weights)
 
 
@@ -213,10 +216,15 @@ def test_weights_that_get_new_storage_still_train_and_every_generator_is_seeded(
     assert rebinding.server.weights[-1] == 10
 
 
+def set_test_samples(own, inputs, targets):
+    test = Tensors(inputs, targets, torch.device("cpu"))
+    own.learner.task = own.learner.task._replace(test=test)
+
+
 def test_one_clients_bad_samples_do_not_fail_the_device():
     own = federation()
     own.learner.task.train._inputs[: SIZES[0]] = torch.nan
-    own.learner.task.test = Tensors(torch.ones(4, 6), torch.ones(4).long(), torch.device("cpu"))
+    set_test_samples(own, torch.ones(4, 6), torch.ones(4).long())
     assert (run(own).reason, own.history[0].non_finite) == (None, 1)
 
 
@@ -228,7 +236,7 @@ def test_a_run_that_ends_in_nan_fails():
 def test_a_bad_test_sample_fails_the_run_but_keeps_the_model(target):
     own, inputs, targets = federation(test_bsz=2), torch.ones(4, 6), torch.ones(4).long()
     inputs[3], targets[3] = torch.nan, target
-    own.learner.task.test = Tensors(inputs, targets, torch.device("cpu"))
-    observer = run(own)
-    assert ("unproven" in observer.reason, list(own.history[0].metrics)) == (True, ["train_loss"])
-    assert observer.save.call_args[0][0] == "model.safetensors"
+    set_test_samples(own, inputs, targets)
+    reporter = run(own)
+    assert ("unproven" in reporter.reason, list(own.history[0].metrics)) == (True, ["train_loss"])
+    assert reporter.save.call_args[0][0] == "model.safetensors"

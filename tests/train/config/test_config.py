@@ -11,9 +11,9 @@ from gpucheck.checks.registry import check_hosts
 from gpucheck.model.errors import InputError
 from gpucheck.model.install import Install
 from gpucheck.train.clients import keys
-from gpucheck.train.config.file import Config
-from gpucheck.train.config.settings import Settings
-from gpucheck.train.launcher.checks import why_not_nccl
+from gpucheck.train.clients.settings import ClientsSettings
+from gpucheck.train.config_file import Config
+from gpucheck.train.launcher.checks import nccl_obstacle, shares_a_gpu
 from gpucheck.train.launcher.worker_plan import device_numbers, with_workers
 from tests.builders import gpu, host, options, plan_for
 from tests.running import REPOSITORY
@@ -66,6 +66,32 @@ def test_fedscales_names_bring_its_defaults():
     assert read("{rounds: 5, dialect: Oort}").job.settings.yogi_beta == 0.999
 
 
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("{rounds: 5}", "dialect: fedscale, inferred from rounds"),
+        ("{epochs: 5, gradient_policy: yogi}", "from epochs; YoGi's beta1 is 0 and beta2 is 0.999"),
+        ("{rounds: 5, dialect: oort}", "dialect: oort, as the config states"),
+        ("{batch_size: 8}", "dialect: pyramidfl, the default"),
+    ],
+)
+def test_the_dialect_and_the_reason_for_it_are_told(text, said):
+    assert said in read(text).job.describe()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "gradient_policy: yogi, yogi_beta: 0.9, yogi_beta2: 0.99",
+        "rounds: 5, total_worker: 3",
+    ],
+)
+def test_a_tie_between_dialects_is_refused_until_the_config_states_one(keys):
+    with pytest.raises(InputError, match="dialect: set it to"):
+        read(f"{{{keys}}}")
+    assert read(f"{{{keys}, dialect: fedscale}}").job.settings.yogi_betas == (0.9, 0.99)
+
+
 def test_an_override_does_not_change_the_dialect():
     assert read("batch_size: 8", "rounds=5").job.settings.dialect == "pyramidfl"
 
@@ -112,7 +138,14 @@ values = st.recursive(
     max_leaves=3,
 )
 names = st.sampled_from(
-    [*Settings.__struct_fields__, "worker_ips", "auth", "job_conf", "setup_commands", "python_path"]
+    [
+        *ClientsSettings.__struct_fields__,
+        "worker_ips",
+        "auth",
+        "job_conf",
+        "setup_commands",
+        "python_path",
+    ]
 )
 
 
@@ -123,7 +156,8 @@ def test_any_config_is_refused_or_reads_back_the_same(document):
     except InputError:
         return
     assert (
-        msgspec.json.decode(msgspec.json.encode(settings), type=Settings).rounds == settings.rounds
+        msgspec.json.decode(msgspec.json.encode(settings), type=ClientsSettings).rounds
+        == settings.rounds
     )
     resolved = yaml.safe_dump({"job_conf": msgspec.to_builtins(settings)})
     assert settings.task_args or read(resolved).job.settings == settings
@@ -143,13 +177,13 @@ def test_processes_go_to_the_healthy_gpus_they_were_listed_for():
         ["GPU-a-0", "GPU-a-0", "GPU-a-3"],
         [0, 0, 1],
     )
-    assert why_not_nccl(hosts, processes, asked, Install("1", ".")).status == "skip"
+    assert shares_a_gpu(hosts[0], processes, asked)
+    assert not shares_a_gpu(hosts[0], {}, asked)
 
 
-def test_gpus_without_cupy_train_over_mpi_and_say_why():
-    assert why_not_nccl([host()], {}, options(), Install("1", ".")) is None
-    why = why_not_nccl([host(packages={})], {}, options(), Install("1", "."))
-    assert (why.status, "CuPy is not installed" in why.summary) == ("warn", True)
+def test_a_missing_cupy_keeps_training_from_nccl():
+    assert nccl_obstacle([host()], Install("1", ".")) is None
+    assert "CuPy is not installed" in nccl_obstacle([host(packages={})], Install("1", ".")).summary
 
 
 def test_every_key_is_documented():
@@ -157,7 +191,7 @@ def test_every_key_is_documented():
         r"^\| (`.*?) \|", (REPOSITORY / "docs/train-config.md").read_text(), re.MULTILINE
     )
     assert set(re.findall(r"`(\w+)`", " ".join(rows))) >= {
-        *Settings.__struct_fields__,
+        *ClientsSettings.__struct_fields__,
         *keys.OTHER_NAMES,
     }
 

@@ -8,8 +8,8 @@ import torch
 from gpucheck.model.errors import InputError
 from gpucheck.train.clients import partition
 from gpucheck.train.clients.profiles import read_availability, read_speeds
+from gpucheck.train.clients.settings import ClientsSettings
 from gpucheck.train.clients.task import load_task
-from gpucheck.train.config.settings import Settings
 from tests.train import making
 
 
@@ -18,16 +18,18 @@ def load(**settings):
         key: str(value) if isinstance(value, os.PathLike) else value
         for key, value in settings.items()
     }
-    return load_task(Settings(**texts), torch.device("cpu"))
+    return load_task(ClientsSettings(**texts), torch.device("cpu"))
 
 
 def test_both_client_maps_give_the_same_clients(tmp_path):
     making.write_open_image(tmp_path)
     (tmp_path / "train/._0001__m00.jpg").write_text("macOS leaves these")
     maps = [tmp_path / "client_data_mapping" / name for name in ("clientDataMap", "train.csv")]
-    first, second = (load(data_set="openImg", data_dir=tmp_path, data_map_file=one) for one in maps)
-    assert first.clients.sizes.tolist() == second.clients.sizes.tolist() == [8] * 6
-    rows = first.clients.samples_of(2)[None]
+    (first, clients), (second, same_clients) = (
+        load(data_set="openImg", data_dir=tmp_path, data_map_file=path) for path in maps
+    )
+    assert clients.sizes.tolist() == same_clients.sizes.tolist() == [8] * 6
+    rows = clients.samples_of(2)[None]
     assert [first.train.files[i][-13:-9] for i in rows[0]] == [f"{n:04x}" for n in range(16, 24)]
     for one, other in zip(
         *first.test.batches(rows - 16), *second.test.batches(rows - 16), strict=True
@@ -40,7 +42,7 @@ def test_a_folder_for_each_class(tmp_path):
     for file in tmp_path.glob("flat/t*/*.jpg"):
         (folder := tmp_path / file.parent.name / file.stem[-3:]).mkdir(parents=True, exist_ok=True)
         file.rename(folder / f"{file.stem[:4]}.JPG")
-    task = load(data_set="image_folder", data_dir=tmp_path, image_size=16)
+    task, _ = load(data_set="image_folder", data_dir=tmp_path, image_size=16)
     images, _ = next(task.train.batches(np.arange(2)[None]))
     assert (len(task.train), images.shape, task.model(images).shape) == (48, (2, 3, 16, 16), (2, 4))
 
@@ -51,7 +53,7 @@ def test_cifar10(tmp_path, protocol):
     batch = {b"data": pixels.transpose(0, 3, 1, 2).reshape(6, -1), b"labels": labels.tolist()}
     for name in ("test_batch", *(f"data_batch_{n}" for n in range(1, 6))):
         (tmp_path / name).write_bytes(pickle.dumps(batch, protocol))
-    task = load(data_set="cifar10", data_dir=tmp_path)
+    task, _ = load(data_set="cifar10", data_dir=tmp_path)
     images, targets = next(task.train.batches(np.array([[7]])))
     assert (len(task.train), targets.item()) == (30, labels[1])
     assert images[0, 2, 5, 9] == pytest.approx((pixels[1, 5, 9, 2] - 127.5) / 63.75)
@@ -59,7 +61,7 @@ def test_cifar10(tmp_path, protocol):
 
 def test_idx_files_and_a_torchvision_model_on_one_channel(tmp_path):
     making.write_idx(tmp_path)
-    task = load(data_set="mnist", data_dir=tmp_path, model="resnet18")
+    task, _ = load(data_set="mnist", data_dir=tmp_path, model="resnet18")
     images, _ = next(task.test.batches(np.arange(2)[None]))
     assert (len(task.train), task.model(images).shape) == (800, (2, 4))
     cut = tmp_path / "train-images-idx3-ubyte.gz"
@@ -71,7 +73,7 @@ def test_idx_files_and_a_torchvision_model_on_one_channel(tmp_path):
 @pytest.mark.parametrize(("alpha", "low", "high"), [(None, 0, 0.2), (100, 0, 0.2), (0.05, 0.5, 1)])
 def test_a_split_gives_each_sample_one_owner(alpha, low, high):
     labels = np.arange(5000) % 10
-    split = partition.split(Settings(num_clients=20, dirichlet_alpha=alpha), 5000, labels)
+    split = partition.split(ClientsSettings(num_clients=20, dirichlet_alpha=alpha), 5000, labels)
     own = [split.samples_of(client) for client in range(20)]
     assert sorted(np.concatenate(own)) == list(range(5000))
     assert (

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpucheck.model.errors import InputError
 from gpucheck.train.data.rows import read_rows
-from gpucheck.train.sites.site import source_of
+from gpucheck.train.sites.files import source_of
 from gpucheck.train.sites.site_schema import Holding, SiteSchema
 from gpucheck.train.xgboost.params import check_labels
 

@@ -5,7 +5,7 @@ import pytest
 from gpucheck.checks.job.launch import check_fault
 from gpucheck.model.errors import InputError
 from gpucheck.model.job import JobFault
-from gpucheck.train.config.settings import Settings
+from gpucheck.train.clients.settings import ClientsSettings
 from gpucheck.train.launcher.blame import Blame
 from gpucheck.train.launcher.run_folder import RunFolder, find_resumable, make_run_folder
 from tests.builders import host, plan_for
@@ -28,7 +28,7 @@ def test_work_that_ends_a_second_device_clears_the_first():
 
 
 def test_an_earlier_run_is_neither_resumed_unasked_nor_changed_before_training(tmp_path):
-    settings = Settings(log_path=str(tmp_path))
+    settings = ClientsSettings(log_path=str(tmp_path))
     earlier = RunFolder(make_run_folder(settings), settings)
     earlier.checkpoint.touch()
     os.utime(earlier.path / "config.yml", (0, 0))
@@ -36,7 +36,7 @@ def test_an_earlier_run_is_neither_resumed_unasked_nor_changed_before_training(t
     with pytest.raises(InputError, match=f"give --resume {earlier.path}$"):
         find_resumable("latest", settings)
 
-    resumed = RunFolder(earlier.path, Settings(rounds=7))
+    resumed = RunFolder(earlier.path, ClientsSettings(rounds=7))
     assert "rounds: 1000" in (earlier.path / "config.yml").read_text()
     resumed.take_over()
     assert "rounds: 7" in (earlier.path / "config.yml").read_text()

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from gpucheck.model.errors import InputError
 from gpucheck.train.paramserv.async_server import AsyncServer
-from gpucheck.train.paramserv.schedule import arrange, make_schedules, refuse_a_wait_without_end
-from gpucheck.train.sites.settings import ParamservSettings
+from gpucheck.train.paramserv.schedule import arrange, make_schedules, refuse_deadlock
+from gpucheck.train.paramserv.settings import ParamservSettings
 
 SIZES = [100, 250, 650]
 BALANCED = ["BASELINE", "CYCLE_MIN", "CYCLE_AVG", "CYCLE_MAX", "SCALE_BATCH"]
@@ -63,13 +63,13 @@ def test_a_scheme_changes_the_rows_and_not_the_weights(scheme, rows):
 
 def test_a_mismatch_shows_each_site_and_the_ways_out():
     with pytest.raises(InputError) as refusal:
-        refuse_a_wait_without_end(settings(update_type="BSP"), ["a", "b", "c"], SIZES)
+        refuse_deadlock(settings(update_type="BSP"), ["a", "b", "c"], SIZES)
     assert "site c: 650 rows, 21 batches" in str(refusal.value)
     for line in refusal.value.args[4:]:
         key, _, values = line.removeprefix("works with ").partition(": ")
         for value in values.split(", "):
             mended = settings(**{"update_type": "BSP", key: value})
-            refuse_a_wait_without_end(mended, ["a", "b", "c"], SIZES)
+            refuse_deadlock(mended, ["a", "b", "c"], SIZES)
     assert len(refusal.value.args[4:]) == 4
 
 
@@ -93,7 +93,7 @@ def test_sbp_discards_a_late_push_and_moves_its_site_on():
     server = AsyncServer(own, torch.zeros(1), 1, [2] * 3, [0] * 3)
 
     def push(site, gradient):
-        answered = server.hear(site, torch.tensor([gradient, 1, 0, 1], dtype=torch.float64))
+        answered = server.receive(site, torch.tensor([gradient, 1, 0, 1], dtype=torch.float64))
         return {one: server.next_push(one) for one in answered}, server.weights.item()
 
     assert [push(0, 1), push(1, 2)] == [({}, 0), ({0: 1, 1: 1}, -3)]

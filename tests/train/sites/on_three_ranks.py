@@ -12,7 +12,7 @@ import torch
 import xgboost
 from sklearn.datasets import dump_svmlight_file
 
-from gpucheck.train.file_names import BOOSTER_FILE, CHECKPOINT_FILE, MODEL_FILE
+from gpucheck.train.protocol import CHECKPOINT_FILE
 from tests.running import REPOSITORY
 from tests.train import agaricus
 from tests.train.sites.ranks import WORLD, train
@@ -72,7 +72,7 @@ def task(settings):
 
 
 def weights(result):
-    named = safetensors.torch.load(result.files[MODEL_FILE][-1])
+    named = safetensors.torch.load(result.files["model.safetensors"][-1])
     return torch.cat([named[name].ravel() for name in sorted(named)])
 
 
@@ -158,7 +158,7 @@ def write_unlike_sites(tmp_path):
 
 def booster_of(result):
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
-        file.write(result.files[BOOSTER_FILE][-1])
+        file.write(result.files["model.json"][-1])
         file.flush()
         return xgboost.Booster(model_file=file.name)
 
@@ -221,8 +221,8 @@ def test_what_is_refused_or_noticed_before_boosting(tmp_path):
             "from a run with other sites or other rows",
         ),
     ]:
-        mishaps = train(job | changes, checkpoint=saved).mishaps
-        assert [(words in own.error, own.is_bad_input) for own in mishaps] == [(True, True)] * 3
+        errors = train(job | changes, checkpoint=saved).errors
+        assert [(words in own.message, own.is_bad_input) for own in errors] == [(True, True)] * 3
     notices = train(job | {"params": {"max_detph": 2}}, ranks=2).notices
     assert {own.id for own in notices} == {"config-notice", "site-unused"}
     for params, warnings in [
@@ -245,4 +245,4 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path, mode, keys):
 def test_rows_that_overflow_are_not_the_devices_fault(tmp_path):
     (tmp_path / "rows.csv").write_text("1e20,2e20\n" * 3)
     job = {"mode": "paramserv", "train_data": tmp_path / "rows.csv", "loss": "squared_error"}
-    assert [own.is_bad_input for own in train(job).mishaps] == [True] * 3
+    assert [own.is_bad_input for own in train(job).errors] == [True] * 3

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,9 +16,8 @@ from gpucheck.collectives.mpi import MpiCommunicator
 from gpucheck.runtime.protocol import messages
 from gpucheck.runtime.protocol.file_transfer import Outbox
 from gpucheck.train import protocol
-from gpucheck.train.config.file import Config
-from gpucheck.train.file_names import CHECKPOINT_FILE
-from gpucheck.train.sites.rank import SiteRank
+from gpucheck.train.config_file import Config
+from gpucheck.train.protocol import CHECKPOINT_FILE
 
 WORLD = MPI.COMM_WORLD
 
@@ -27,7 +27,7 @@ def train(job, ranks=3, checkpoint=None):
     config = Config(json.dumps(job, default=str), "job.yml", [])
     config.refuse_mistakes()
     names = list(job.get("sites") or map(str, range(ranks)))
-    order = protocol.TrainOrder(config.job.settings, [], [], 1, names, "127.0.0.1")
+    order = protocol.TrainOrder({}, [], [], 1, names, "127.0.0.1")
     work = messages.Job("mpi", ranks, dict.fromkeys(range(ranks)), ranks, None, None)
     group, events, files = WORLD.Split(WORLD.rank < ranks), [], {}
     with (
@@ -38,9 +38,9 @@ def train(job, ranks=3, checkpoint=None):
         if checkpoint:
             Path(folder, CHECKPOINT_FILE).write_bytes(checkpoint)
         if WORLD.rank < ranks:
-            context = Mock(job=work, report=events.append)
+            context = Mock(job=work, number=group.rank, report=events.append)
             context.connect = lambda comm: nullcontext(MpiCommunicator(comm, over_tcp=False))
-            SiteRank(context, order, group).run()
+            pkgutil.resolve_name(config.mode.rank)(context, order, config.job.settings, group).run()
     events = [event for own in WORLD.allgather(events) for event in own]
 
     def heard(kind):
@@ -48,7 +48,7 @@ def train(job, ranks=3, checkpoint=None):
 
     return SimpleNamespace(
         history=[msgspec.to_builtins(event.result) for event in heard(protocol.RoundDone)],
-        mishaps=[event.mishap for event in heard(protocol.Validated) if event.mishap],
+        errors=[event.error for event in heard(protocol.Validated) if event.error],
         notices=[event.finding for event in heard(protocol.Noticed)],
         done=heard(protocol.SiteDone),
         stopped=heard(protocol.Stopped),

@@ -8,11 +8,13 @@ import yaml
 from gpucheck.inputs.hostfile import parse_host_list
 from gpucheck.model.errors import InputError
 from gpucheck.model.training import Round, Site
-from gpucheck.train.config.file import Config
-from gpucheck.train.sites.checks import check_losses, check_pushes, device_conflict
-from gpucheck.train.sites.config import PARAMSERV_NAMES, XGBOOST_NAMES
+from gpucheck.train.config_file import Config
+from gpucheck.train.modes import MODES
+from gpucheck.train.paramserv.settings import ParamservSettings
+from gpucheck.train.sites.checks import check_losses, check_pushes
 from gpucheck.train.sites.plan import entries_for, site_names, with_sites
-from gpucheck.train.sites.settings import ParamservSettings, XgboostSettings
+from gpucheck.train.xgboost.run import device_conflict
+from gpucheck.train.xgboost.settings import XgboostSettings
 from tests.builders import host, plan_for
 from tests.running import REPOSITORY
 
@@ -110,4 +112,8 @@ def test_a_loss_that_ends_far_higher_is_a_warning(last, warnings):
 def test_every_key_is_documented():
     text = (REPOSITORY / "docs/sites.md").read_text()
     keys = {*ParamservSettings.__struct_fields__, *XgboostSettings.__struct_fields__}
-    assert set(re.findall(r"`(\w+)`", text)) >= {*keys, *PARAMSERV_NAMES, *XGBOOST_NAMES}
+    assert set(re.findall(r"`(\w+)`", text)) >= {
+        *keys,
+        *MODES["paramserv"].config.other_names,
+        *MODES["xgboost"].config.other_names,
+    }

@@ -15,34 +15,32 @@ from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED, Report
 from gpucheck.stages.command import Outcome
 from gpucheck.stages.pipeline import Pipeline
 from gpucheck.stages.progress import Progress
-from gpucheck.train.launcher.checks import as_it_affects_xgboost, shared_gpus
+from gpucheck.train.launcher.checks import name_sites
 from gpucheck.train.launcher.job import TrainJob
 from gpucheck.train.launcher.launch import TrainLaunch
 from gpucheck.train.launcher.run import TrainRun
 from gpucheck.train.sites import checks
 from gpucheck.train.sites import plan as planner
-from gpucheck.train.sites.settings import SiteSettings, XgboostSettings
+from gpucheck.train.sites.settings import SiteSettingsT
 
 _SITES_NAMED = 16
 
 
-class SiteRun(TrainRun):
-    def __init__(self, job: TrainJob, progress: Progress) -> None:
+class SiteRun(TrainRun[SiteSettingsT]):
+    def __init__(self, job: TrainJob[SiteSettingsT], progress: Progress) -> None:
         super().__init__(job, progress)
-        assert isinstance(job.settings, SiteSettings)
-        self._settings = job.settings
-        self._homes: dict[str, str | None] = {}
+        self._homes: dict[str, str | None] = {}  # each named site's host
         self._bad_inputs: dict[str, Finding] = {}  # by summary, as sites may all say the same
         self._placed: dict[str, str] = {}  # each site's host, once training has failed
 
     def options_for(self, hosts: list[Host]) -> Options:
-        found = planner.hosts_of(self._settings.sites, hosts)
+        found = planner.hosts_of(self.settings.sites, hosts)
         # A host that was lost is not probed again, but its sites still need it.
         self._homes = {site: home or self._homes.get(site) for site, home in found.items()}
         if all(host.facts for host in hosts):
             for site in (site for site, home in self._homes.items() if home is None):
                 raise InputError(
-                    f"sites: {site} is on {self._settings.sites[site]}, which is not a listed host"
+                    f"sites: {site} is on {self.settings.sites[site]}, which is not a listed host"
                 )
         return super().options_for(hosts)
 
@@ -55,7 +53,7 @@ class SiteRun(TrainRun):
         options = self.options
         if self._homes:
             return checks.check_homes(plan, self._homes, findings)
-        if self._settings.has_private_rows:
+        if self.settings.has_private_rows:
             has_spares = isinstance(options.gpus_per_host, int) or bool(options.ranks_per_host)
             return checks.check_numbering(findings, has_spares=has_spares)
         return ()
@@ -71,18 +69,8 @@ class SiteRun(TrainRun):
             raise InputError("--backend nccl needs a GPU for each site")
         is_crowded = any(len(set(host.gpus)) < len(host.gpus) for host in plan.hosts)
         if is_crowded and self.options.backend == "auto" and not self._without_nccl:
-            notes.append(shared_gpus())
-        if not isinstance(self._settings, XgboostSettings):
-            return notes
-        if conflict := checks.device_conflict(self._settings, plan, pipeline.cluster.by_name):
-            raise InputError(conflict)
-        texts = checks.config_notices(self._settings, plan)
-        notes += [Finding(Cause.CONFIG_NOTICE, "skip", [], text) for text in texts]
-        return [
-            as_it_affects_xgboost(own) if own.id == Cause.NCCL_UNUSED else own
-            for own in notes
-            if own.id != Cause.NCCL_UNUSED or plan.ranks > 1
-        ]
+            notes.append(self.nccl_unused(None))
+        return notes
 
     def _device_failed(self, pipeline: Pipeline, finding: Finding) -> None:
         if finding.id == Cause.BAD_INPUT:
@@ -90,11 +78,11 @@ class SiteRun(TrainRun):
             hosts = finding.hosts if earlier is None else []
             self._bad_inputs[finding.summary] = replace(finding, hosts=hosts, gpu=None, left_out=[])
             return
-        if self._settings.has_private_rows and not finding.gpu:
+        if self.settings.has_private_rows and not finding.gpu:
             finding = replace(finding, left_out=finding.hosts)
         super()._device_failed(pipeline, finding)
 
-    def _review(self) -> Iterable[Finding]:
+    def review(self) -> Iterable[Finding]:
         yield from self._bad_inputs.values()
         yield from checks.check_pushes(self.training.sites)
         yield from checks.check_losses(self.training.history)
@@ -134,11 +122,11 @@ class SiteRun(TrainRun):
             for rank, (host, _) in enumerate(launch.plan.placements())
             if host.name in fault.hosts and fault.rank in (None, rank)
         ]
-        finding = checks.of_sites(finding, suspects[:_SITES_NAMED])
+        finding = name_sites(finding, suspects[:_SITES_NAMED])
         if launch.has_started:
             self._blame.findings.append(finding)
             return False
-        if self._settings.has_private_rows and not self._homes and fault.rank is not None:
+        if self.settings.has_private_rows and not self._homes and fault.rank is not None:
             self._blame.findings.append(finding)  # the next plan would number the sites anew
             return False
         return super()._blame_for(finding, launch, fault, hosts)

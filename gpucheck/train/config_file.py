@@ -1,4 +1,4 @@
-"""A training config: where it runs, and its job."""
+"""Reads a training config: the hosts that it runs on, and its job in the mode that it names."""
 
 import re
 from collections.abc import Sequence
@@ -13,13 +13,15 @@ from gpucheck.inputs.hostfile import MAX_SLOTS, parse_host_list
 from gpucheck.model.errors import InputError
 from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.spelling import nearest
-from gpucheck.train.clients.config import JobConf
-from gpucheck.train.clients.keys import NO_EFFECT_AT_THE_TOP
-from gpucheck.train.config.job_keys import ALL_KEYS, Pairs, expanded
-from gpucheck.train.sites.config import ParamservConf, XgboostConf
-from gpucheck.train.sites.settings import MODES
+from gpucheck.train.config.job_config import Pairs, expanded
+from gpucheck.train.modes import DEFAULT_MODE, MODES
 
 _TOP_KEYS = ("ps_ip", "worker_ips", "exp_path", "python_path", "auth", "setup_commands", "job_conf")
+_IGNORED_TOP_KEYS = ("executor_entry", "aggregator_entry", "use_container", "ps_port")
+_KEYS_BY_MODE = {
+    name: set(mode.config.settings_type.__struct_fields__) for name, mode in MODES.items()
+}
+_JOB_KEYS = {"mode"}.union(*_KEYS_BY_MODE.values())
 _AUTH_KEYS = ("ssh_user", "ssh_private_key")
 _WORKER = re.compile(r"(.+?)\s*:\s*\[([0-9]{1,4}(?:\s*,\s*[0-9]{1,4})*)\s*,?\s*\]")
 _MOST_MISTAKES = 50
@@ -45,38 +47,33 @@ class Config:
         if not isinstance(top, dict):
             raise InputError(f"{path}: expected a map with keys such as job_conf and worker_ips")
         top = {str(key): value for key, value in top.items()}
-        self.notices += [f"{key} has no effect here" for key in top if key in NO_EFFECT_AT_THE_TOP]
+        self.notices += [f"{key} has no effect here" for key in top if key in _IGNORED_TOP_KEYS]
         self.placement = self._placement(top)
 
         # A plain map may have the job's keys at the top.
-        written = [(k, v) for k, v in top.items() if k not in (*_TOP_KEYS, *NO_EFFECT_AT_THE_TOP)]
+        written = [(k, v) for k, v in top.items() if k not in (*_TOP_KEYS, *_IGNORED_TOP_KEYS)]
         for key, _ in written:
-            if key not in ALL_KEYS and (hint := nearest(key, _TOP_KEYS)):
+            if key not in _JOB_KEYS and (hint := nearest(key, _TOP_KEYS)):
                 self.mistakes.append(f"{key}: not a key{hint}")
                 written = [entry for entry in written if entry[0] != key]
         written += self._pairs("job_conf", top.get("job_conf"))
-        defaults: dict[str, Any] = {"job_name": Path(path).stem.lstrip(".") or "job"}
         changed = [*filter(None, map(self._override, overrides))]
-        self.job: JobConf | ParamservConf | XgboostConf
-        match self._mode(written + changed):
-            case "paramserv":
-                self.job = ParamservConf(written + changed, defaults)
-            case "xgboost":
-                self.job = XgboostConf(written + changed, defaults)
-            case _:
-                self.job = JobConf(written, changed, defaults)
+        self.mode = MODES[self._mode(written + changed)]
+        job_name = Path(path).stem.lstrip(".") or "job"
+        self.job = self.mode.config(written, changed, job_name, _KEYS_BY_MODE)
         self.mistakes += self.job.mistakes
         self.notices += self.job.notices
 
-    def refuse_mistakes(self, more: Sequence[str] = ()) -> None:
-        if mistakes := [*self.mistakes, *more][:_MOST_MISTAKES]:
+    def refuse_mistakes(self) -> None:
+        if mistakes := self.mistakes[:_MOST_MISTAKES]:
             raise InputError(f"{self._path} cannot be used:", *mistakes)
 
     def _mode(self, pairs: Pairs) -> str:
-        mode = str(dict(pairs).get("mode") or "clients").strip().lower()
+        mode = str(dict(pairs).get("mode") or DEFAULT_MODE).strip().lower()
         if mode not in MODES:  # the other keys cannot be judged without it
             hint = nearest(mode, MODES)
-            self.refuse_mistakes([f"mode: {mode[:80]} is not one of {', '.join(MODES)}{hint}"])
+            self.mistakes.append(f"mode: {mode[:80]} is not one of {', '.join(MODES)}{hint}")
+            self.refuse_mistakes()
         return mode
 
     def _placement(self, top: dict[str, Any]) -> Placement:
@@ -94,7 +91,7 @@ class Config:
         exp_path = self._text("exp_path", top.get("exp_path"))
         folders = filter(None, [exp_path, str(Path(self._path).parent), "."])
         placement.module_folders = list(dict.fromkeys(map(expanded, folders)))
-        lines = (self._text("setup_commands", one) for one in _listed(top.get("setup_commands")))
+        lines = (self._text("setup_commands", line) for line in _listed(top.get("setup_commands")))
         placement.setup_commands = list(filter(None, lines))
         self._workers(placement, _listed(top.get("worker_ips")))
         if placement.hosts and (first := self._text("ps_ip", top.get("ps_ip"))):
@@ -130,11 +127,11 @@ class Config:
             return []
 
     def _pairs(self, key: str, value: Any) -> Pairs:
-        """From a map, or from a list of maps."""
+        """Give the entries of a map, or of a list of maps."""
         pairs = []
         for item in _listed(value):
             if isinstance(item, dict):
-                pairs += [(str(name), own) for name, own in item.items()]
+                pairs += [(str(name), entry) for name, entry in item.items()]
             elif item is not None:
                 shown = "a list" if isinstance(item, list) else str(item)[:80]
                 self.mistakes.append(f"{key}: expected `key: value`, with the space, not {shown}")
@@ -158,7 +155,7 @@ class Config:
 
 
 class _Loader(yaml.SafeLoader):
-    """Only decimal numbers: YAML 1.1 would read 010 as 8, 1:30 as 90, and 2026-01-01 as a date."""
+    """Reads only decimal numbers. YAML 1.1 would read 010 as 8 and 1:30 as 90."""
 
 
 _Loader.yaml_implicit_resolvers = {

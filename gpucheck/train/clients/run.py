@@ -1,0 +1,23 @@
+"""The launcher's side of `mode: clients`."""
+
+from collections.abc import Iterator
+
+from gpucheck.model.causes import Cause
+from gpucheck.model.findings import Finding
+from gpucheck.model.units import counted
+from gpucheck.train.clients.settings import ClientsSettings
+from gpucheck.train.launcher.run import TrainRun
+
+
+class ClientsRun(TrainRun[ClientsSettings]):
+    def review(self) -> Iterator[Finding]:
+        history = self.training.history
+        if bad := [result for result in history if result.non_finite]:
+            count = counted(sum(result.non_finite for result in bad), "update")
+            summary = f"dropped {count} with NaN or infinite values, first in round {bad[0].round}"
+            fix = "Lower learning_rate, and look for bad samples"
+            yield Finding(Cause.UPDATE_NOT_FINITE, "warn", [], summary, fix=fix)
+        if idle := sum(not result.clients for result in history):
+            summary = f"in {counted(idle, 'round')}, every client went offline before it finished"
+            fix = "Raise overcommitment, or check that the device profiles suit the dialect"
+            yield Finding(Cause.NO_UPDATE, "warn", [], summary, fix=fix)

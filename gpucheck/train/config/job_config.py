@@ -1,0 +1,134 @@
+"""Turns the keys under job_conf into a mode's settings, and collects every mistake on the way."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, get_args, get_origin
+
+import msgspec
+
+from gpucheck.model.spelling import nearest
+from gpucheck.model.training import Training
+from gpucheck.train.config.settings import SettingsT
+
+Pairs = list[tuple[str, Any]]
+
+
+class JobConfig(Generic[SettingsT]):
+    """A mode subclasses this to give its keys' other names, its defaults and its rules."""
+
+    settings_type: type[SettingsT]
+    other_names: ClassVar[Mapping[str, str]] = {}
+    spellings: ClassVar[Mapping[str, Mapping[str, str]]] = {}  # by key, then by letters and digits
+    ignored_keys: ClassVar[Collection[str]] = ()  # another system's, which get a notice
+
+    def __init__(
+        self, written: Pairs, overrides: Pairs, job_name: str, keys_by_mode: dict[str, set[str]]
+    ) -> None:
+        self.mistakes: list[str] = []
+        self.notices: list[str] = []
+        self.written_names = {name for name, _ in written}  # in the file, and not by --set
+        self.names: dict[str, str] = {}  # what the user called each key
+        self._keys_by_mode = keys_by_mode
+        self._types = {key.name: key.type for key in msgspec.structs.fields(self.settings_type)}
+        self.given = {"job_name": job_name, "log_path": "."} | self._read(written + overrides)
+        self.settings = self.resolve()
+        self.mistakes += self.conflicts(self.settings)
+        self.notices += self.unused(self.settings)
+
+    def resolve(self) -> SettingsT:
+        """Add the defaults to the given keys."""
+        return self.make_settings(self.given)
+
+    def conflicts(self, settings: SettingsT) -> Iterable[str]:
+        """Describe the mistakes that no key shows by itself."""
+        return ()
+
+    def unused(self, settings: SettingsT) -> Iterable[str]:
+        """Describe the given keys that other keys leave without effect."""
+        return ()
+
+    def needed_paths(self) -> dict[str, str]:
+        """Give the paths to check before a launch on this host alone, by key."""
+        return {}
+
+    def new_record(self) -> Training:
+        """Make the report's `training`, as it is before the launch."""
+        settings = self.settings
+        return Training(mode=settings.mode, dialect=None, rounds=settings.rounds)
+
+    def describe(self) -> str | None:
+        """Tell the user how the config was read, if it could be read in several ways."""
+        return None
+
+    def make_settings(self, values: dict[str, Any]) -> SettingsT:
+        path_keys = ("log_path", *self.settings_type.path_keys)
+        paths = {key: expanded(values[key]) for key in path_keys if values.get(key)}
+        return self.settings_type(**{**values, **paths})
+
+    def missing_paths(self) -> Iterable[str]:
+        for key, path in self.needed_paths().items():
+            # A variable that is left may be one that setup_commands define.
+            if "$" not in path and not os.access(path, os.R_OK):
+                yield f"{self.names.get(key, key)}: {path} is not there, or cannot be read"
+
+    def _read(self, pairs: Pairs) -> dict[str, Any]:
+        """Convert each key's last value, under whichever of its names it was given."""
+        latest: dict[str, Any] = {}
+        for name, value in pairs:
+            whole, dot, entry = name.partition(".")
+            is_entry = dot and get_origin(self._types.get(whole)) is dict
+            if is_entry and isinstance(earlier := latest.get(whole) or {}, dict):
+                name, value = whole, earlier | {entry: value}
+            if (key := self.other_names.get(name, name)) in self._types:
+                latest[key], self.names[key] = value, name
+            elif name in self.ignored_keys:
+                self.notices.append(f"{name} has no effect here")
+            elif name != "mode":
+                self.mistakes.append(f"{name[:80]}: not a job key{self._hint(name)}")
+        given = {}
+        for key, value in latest.items():
+            try:
+                if value not in (None, ""):
+                    given[key] = _converted(value, self._types[key], self.spellings.get(key, {}))
+            except (ValueError, msgspec.ValidationError) as error:
+                self.mistakes.append(f"{self.names[key]}: {error}")
+        return given
+
+    def _hint(self, name: str) -> str:
+        key = name.partition(".")[0]
+        modes = [mode for mode, keys in self._keys_by_mode.items() if key in keys]
+        if modes and key not in self._types:
+            return f" of this mode, but of mode: {' or '.join(modes)}"
+        return nearest(name, ["mode", *self._types, *self.other_names])
+
+
+def expanded(path: str) -> str:
+    """Make a path absolute, since ranks on other hosts start in their home folder."""
+    path = os.path.expanduser(os.path.expandvars(path))  # noqa: PTH111 (Path's can raise)
+    return path if path.startswith("$") else str(Path(path).absolute())
+
+
+def _converted(value: Any, kind: Any, spellings: Mapping[str, str]) -> Any:
+    literals = [part for part in (kind, *get_args(kind)) if get_origin(part) is Literal]
+    if get_origin(kind) is dict:
+        if isinstance(value, dict):  # YAML reads a name such as 1 as a number
+            value = {str(name): entry for name, entry in value.items()}
+    elif isinstance(value, dict | list):
+        raise ValueError("it takes one value, not a list or a map")
+    elif literals:
+        choices = get_args(literals[0])
+        by_letters = {**spellings, **{_letters(choice): choice for choice in choices}}
+        if choice := by_letters.get(_letters(str(value))):
+            return choice
+        hint = nearest(str(value), choices)
+        raise ValueError(f"{str(value)[:80]} is not one of {', '.join(choices)}{hint}")
+    elif str in (kind, *get_args(kind)[:1]):
+        value = str(value)
+    # Not strict, so that a number or a boolean may stand in quotes.
+    return msgspec.convert(value, kind, strict=False)
+
+
+def _letters(text: str) -> str:
+    return re.sub("[^a-z0-9]", "", text.lower())
