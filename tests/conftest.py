@@ -7,6 +7,7 @@ import pytest
 from tests.lab.cluster import Lab
 
 INSIDE_LAB = "LAB_HOSTS" in os.environ
+LONGEST_WAITS = ("test_training.py", "test_sites.py", "test_modes.py", "test_faults.py")
 LABS = pytest.StashKey()
 
 if not INSIDE_LAB:  # every lab test would pay for these imports
@@ -24,6 +25,11 @@ def pytest_configure(config):
     if not INSIDE_LAB:
         config.stash[LABS] = LabPool()
         config.add_cleanup(config.stash[LABS].close)
+
+
+def pytest_collection_modifyitems(items):
+    """Starts with the tests that wait out long timeouts, so that the others fill those waits."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_WAITS)
 
 
 @pytest.fixture
