@@ -25,9 +25,9 @@ def task(settings: dict) -> dict:
     site = int(settings["site"])
     pool = np.arange(site, len(labels), len(SIZES))
     odds = np.where(labels.numpy()[pool] % len(SIZES) == site, 5.0, 1.0)
-    own = np.random.default_rng(site).choice(pool, SIZES[site], False, odds / odds.sum())
+    rows = np.random.default_rng(site).choice(pool, SIZES[site], False, odds / odds.sum())
     model = build_model("mlp", tuple(images.shape[1:]), 10)
-    return {"model": model, "train_data": (images[own], labels[own]), "test_data": test}
+    return {"model": model, "train_data": (images[rows], labels[rows]), "test_data": test}
 
 
 def last_epoch(folder: str, **keys: object) -> dict:
@@ -56,9 +56,11 @@ def main() -> None:
             for mode, weighting in cases:
                 keys = {"runtime_balancing": mode, "weighting": weighting, "seed": seed}
                 results[mode, weighting].append(last_epoch(folder, **keys))
-    seconds = {case: statistics.median(o["wall_s"] for o in own) for case, own in results.items()}
-    for (mode, weighting), own in results.items():
-        accuracies = ", ".join(f"{one['metrics']['test_accuracy']:.1%}" for one in own)
+    seconds = {
+        case: statistics.median(run["wall_s"] for run in runs) for case, runs in results.items()
+    }
+    for (mode, weighting), runs in results.items():
+        accuracies = ", ".join(f"{run['metrics']['test_accuracy']:.1%}" for run in runs)
         own_s = seconds[mode, weighting]
         ratio = own_s / seconds["NONE", False]
         print(

@@ -62,11 +62,11 @@ def medians(rounds: int, programs: dict[str, Callable[[], Times]]) -> dict[str, 
     return {
         name: {
             size: tuple(
-                statistics.median(one[size][placement] for one in own) for placement in (0, 1)
+                statistics.median(run[size][placement] for run in runs) for placement in (0, 1)
             )
-            for size in own[0]
+            for size in runs[0]
         }
-        for name, own in samples.items()
+        for name, runs in samples.items()
     }
 
 
@@ -117,7 +117,7 @@ def main() -> None:
     )
     for size in (size for size in sizes if size in (8, 64 * KIB) or size >= MIB):
         for placement, words in enumerate(("out of place", "in place")):
-            own_us, *others_us = (one[size][placement] for one in times.values())
+            own_us, *others_us = (by_size[size][placement] for by_size in times.values())
             others = (f"{us:>13.2f} {own_us / us:>5.2f}x" for us in others_us)
             print(f"{size:>10} {words:>12} {own_us:>10.2f}", *others)
 

@@ -24,11 +24,11 @@ def median_seconds(rounds: int, *tasks: Callable[[], object]) -> list[float]:
     """Each round runs every task once, so that drift in the machine falls on all alike."""
     seconds: list[list[float]] = [[] for _ in tasks]
     for _ in range(rounds):
-        for task, own in zip(tasks, seconds, strict=True):
+        for task, samples in zip(tasks, seconds, strict=True):
             start = time.perf_counter()
             task()
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in seconds]
+            samples.append(time.perf_counter() - start)
+    return [statistics.median(samples) for samples in seconds]
 
 
 def in_lab(scenario: str, hosts: int, *arguments: str) -> None:

@@ -70,10 +70,12 @@ def own_run(ranks: int, **job: object) -> tuple[float, int]:
                     if any(
                         file.stat().st_size for file in Path(folder).glob("logs/*/*/metrics.jsonl")
                     ):
-                        held = (one.memory_info().rss for one in process.children(recursive=True))
+                        held = (
+                            child.memory_info().rss for child in process.children(recursive=True)
+                        )
                         held_bytes = max(held_bytes, *held, 0)
         history = json.loads(output.read_text())["training"]["history"]
-    return statistics.median(np.diff([one["wall_s"] for one in history])), held_bytes
+    return statistics.median(np.diff([result["wall_s"] for result in history])), held_bytes
 
 
 def selection() -> None:

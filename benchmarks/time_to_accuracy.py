@@ -46,8 +46,8 @@ def tests_of(job: dict[str, object], overrides: list[str]) -> list[tuple[float, 
         history = json.loads(run(*GPUCHECK, "train", str(config), "--json", *flags))["training"][
             "history"
         ]
-    tested = (one for one in history if "test_accuracy" in one["metrics"])
-    return [(one["clock_s"] / 3600, one["metrics"]["test_accuracy"]) for one in tested]
+    tested = (result for result in history if "test_accuracy" in result["metrics"])
+    return [(result["clock_s"] / 3600, result["metrics"]["test_accuracy"]) for result in tested]
 
 
 def main(profiles: str, *overrides: str) -> None:

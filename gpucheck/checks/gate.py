@@ -39,7 +39,7 @@ def apply_gate(
         judged = [_require_gpu(finding) for finding in judged]
     if not proven and not options.dry_run and overall_status(judged) in ("pass", "warn"):
         summary = "no collective has passed, so nothing is proven"
-        fix = "Mend what is ignored"
+        fix = "Repair what is ignored"
         judged.append(Finding(Cause.TOO_FEW_GPUS, "fail", [], summary, fix=fix, subject="proof"))
     if overall_status(judged) == "warn":
         judged += check_strict(judged, options)

@@ -39,7 +39,7 @@ def check_request(
             "fail",
             [],
             f"--min-gpus asks for {options.min_gpus}; the plan has {sum(in_use.values())}",
-            fix="Mend what the other findings name, or lower --min-gpus",
+            fix="Repair what the other findings name, or lower --min-gpus",
         )
     if idle := {name: n for name in in_use if (n := len(usable[name]) - in_use[name])}:
         yield Finding(
@@ -64,7 +64,7 @@ def check_anything_left(
             "fail",
             unread,
             "most hosts were not read and may have GPUs, so a run on CPUs proves nothing",
-            fix="Mend these hosts, or give --backend mpi",
+            fix="Repair these hosts, or give --backend mpi",
         )
     if not usable_gpus(hosts, findings) and overall_status(findings) in ("pass", "warn"):
         fix = "Free a GPU that the other findings name, or give --backend mpi"
@@ -88,7 +88,7 @@ def check_links_are_left(plan: Plan, hosts: list[Host], options: Options) -> Ite
         summary = "only one rank is left, so no link is tested"
     else:
         return
-    fix = "Mend what the other findings name, or ask for only what is left"
+    fix = "Repair what the other findings name, or ask for only what is left"
     yield Finding(Cause.TOO_FEW_GPUS, "fail", [], summary, fix=fix)
 
 
@@ -97,7 +97,7 @@ def check_strict(findings: list[Finding], options: Options) -> Iterator[Finding]
     if options.strict and problems:
         ids = ", ".join(dict.fromkeys(finding.id for finding in problems))
         summary = f"--strict allows no warning and nothing left out; found {ids}"
-        yield Finding(Cause.STRICT, "fail", [], summary, fix="Mend those, or drop --strict")
+        yield Finding(Cause.STRICT, "fail", [], summary, fix="Repair those, or drop --strict")
 
 
 def _too_many(

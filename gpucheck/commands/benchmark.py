@@ -135,7 +135,7 @@ class Benchmark(Command):
         return plan_cases(sweep, plan, pipeline.hosts, self.options, reduces=reduces, rooted=rooted)
 
     def _job_findings(self) -> list[Finding]:
-        """Wrong values count in a run that failed or was interrupted too."""
+        """Judge the job. Wrong values count even in a run that failed or was interrupted."""
         findings = list(self._verdicts)
         if self._launch:
             findings += check_rows(self._rows, self._launch.plan)

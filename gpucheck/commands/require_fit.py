@@ -36,7 +36,7 @@ def require_fit(
     policy: StrPath | None = None,
     **cluster: Unpack[ClusterOptions],
 ) -> Report:
-    """As `preflight`, but raises UnfitError unless it passes."""
+    """Run `preflight`, and raise UnfitError unless it passes."""
     if cluster.get("dry_run"):
         raise InputError("a dry run cannot show that the cluster is fit")
     report = preflight(level=level, allow_cpu=allow_cpu, policy=policy, **cluster)

@@ -15,9 +15,9 @@ class Device(Protocol):
     def free_bytes(self) -> int: ...
 
     def allocate(self, size_bytes: int) -> int:
-        """The address of memory that lasts as long as the device object."""
+        """Allocate memory that lasts as long as this object, and return its address."""
 
     def fill(self, address: int, count: int, tile: Tile) -> None: ...
 
     def count_wrong(self, address: int, count: int, tile: Tile, tolerance_ulp: int = 0) -> int:
-        """Positive floats order as their bits do, so the tolerance is a distance between bits."""
+        """Count the elements that differ. The tolerance is in units of a float's last place."""

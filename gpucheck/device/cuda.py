@@ -29,7 +29,7 @@ class CudaDevice:
         self._allocations: list[object] = []
 
     def use(self) -> None:
-        """Needed only in a process with several GPUs."""
+        """Make this the current GPU. Only a process with several GPUs needs to."""
         cupy.cuda.Device(self.ordinal).use()
         self._stream.use()
 
@@ -46,17 +46,17 @@ class CudaDevice:
         return int(cupy.cuda.runtime.hostAlloc(size_bytes, 0))
 
     def copy(self, target: int, source: int, size_bytes: int) -> None:
-        """Queued, between any kinds of memory."""
+        """Queue a copy between any two kinds of memory."""
         by_address = cupy.cuda.runtime.memcpyDefault
         cupy.cuda.runtime.memcpyAsync(target, source, size_bytes, by_address, self.stream_pointer)
 
     def bind_matmul(self, left: Tile, right: Tile) -> tuple[Callable[[], object], int]:
-        """A call that queues cuBLAS's product of two square matrices, and where it goes."""
+        """Return a call that queues a product of two square matrices, and the result's address."""
         a, b, product = cupy.asarray(left), cupy.asarray(right), cupy.asarray(np.zeros_like(left))
         return partial(cupy.dot, a, b, product), int(product.data.ptr)
 
     def seconds(self, queue: Callable[[], object], meanwhile: Callable[[], object]) -> float:
-        """By the GPU's own clock, which a busy host does not slow."""
+        """Time work by the GPU's own clock, which a busy host does not slow."""
         start = self._stream.record()
         queue()
         end = self._stream.record()
@@ -69,7 +69,7 @@ class CudaDevice:
 
     @contextmanager
     def reaching(self, peer: "CudaDevice") -> Iterator[None]:
-        """One peer at a time, since PCIe allows only eight."""
+        """Open access to one peer at a time, since PCIe allows only eight."""
         self.use()
         cupy.cuda.runtime.deviceEnablePeerAccess(peer.ordinal)
         yield

@@ -15,17 +15,17 @@ _CGROUP_FILES = {
 
 
 def free_host_bytes() -> int:
-    """A container's or a scheduler's limit counts, since passing it gets a rank killed."""
+    """Give the free memory, within the limit of a container or a scheduler's job."""
     available_kib = _field(Path("/proc/meminfo"), "MemAvailable:")
     return min([available_kib * KIB, *_cgroup_room_bytes()])
 
 
 def _cgroup_room_bytes() -> Iterator[int]:
     for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, own = line.split(":", 2)
+        _, controllers, cgroup = line.split(":", 2)
         if controllers in _CGROUP_FILES:
             mount, limit, used = _CGROUP_FILES[controllers]
-            for group in (Path(own), *Path(own).parents):
+            for group in (Path(cgroup), *Path(cgroup).parents):
                 folder = Path(f"{mount}{group}")
                 with contextlib.suppress(OSError, ValueError):  # no limit at this level
                     yield int((folder / limit).read_text()) - _field(folder / "memory.stat", used)

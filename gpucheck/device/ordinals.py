@@ -1,4 +1,4 @@
-"""From a planned GPU's UUID to its number in this process."""
+"""Finds the number that CUDA gives a planned GPU in this process."""
 
 import ctypes
 import uuid

@@ -1,4 +1,4 @@
-"""Checked work for one GPU. Each raises if a result is wrong."""
+"""Work that tests one GPU. It raises an error if a result is wrong."""
 
 from collections.abc import Callable
 
@@ -34,7 +34,7 @@ class MemoryBlock:
         self._device, self._address = device, device.allocate(size_bytes)
 
     def check_patterns(self, seed: int) -> None:
-        """Every bit is held at both values, beside neighbours that agree and that differ."""
+        """Write and read back patterns that set every bit both ways, beside varied neighbours."""
         words = self.size_bytes // _WORD_BYTES
         solid, stripes = (np.array([word], np.uint64) for word in (0, _STRIPES))
         for tile in (solid, stripes, random_tile(seed)):
@@ -43,7 +43,7 @@ class MemoryBlock:
                 self._require(self.size_bytes, pattern)
 
     def copy_gb_s(self) -> float:
-        """Bytes read and written, as memory bandwidth is quoted."""
+        """Time a copy. Bytes read and bytes written both count, as in quoted bandwidths."""
         size_bytes, tile = min(_COPY_BYTES, self.size_bytes // 2), random_tile(1)
         source = self._address + size_bytes
         self._device.fill(source, size_bytes // _WORD_BYTES, tile)
@@ -71,7 +71,7 @@ class MemoryBlock:
 
 
 class Product:
-    """The left matrix repeats a few rows, so the host can afford to work out the whole answer."""
+    """A checked matrix product. The left matrix repeats a few rows, so checking is cheap."""
 
     def __init__(self, device: CudaDevice, dtype: str) -> None:
         order = _LARGEST_ORDER

@@ -1,1 +1,1 @@
-"""From the lines of a failed job's logs to findings. No I/O but reading its own signatures."""
+"""Finds the root cause in a failed job's logs. Its only I/O is reading its signatures."""

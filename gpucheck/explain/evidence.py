@@ -157,7 +157,7 @@ class Evidence:
             self._aliases[key].add(host)
 
     def _learn_from_summaries(self) -> None:
-        """torchrun names a failed rank on the line after its host, once for each host."""
+        """Read torchrun's summary, which names a failed rank on the line after its host."""
         host = None
         for sighting in self.all:
             if sighting.signature.name == "summary-host":

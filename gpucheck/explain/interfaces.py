@@ -37,7 +37,7 @@ def wrong_interface(evidence: Evidence, stalls: list[Sighting]) -> Iterator[Susp
 
 
 def setting_matched_nothing(evidence: Evidence) -> Iterator[Suspect]:
-    """Some NCCL versions give no error if NCCL_SOCKET_IFNAME matches nothing, and crash later."""
+    """Suspect an NCCL_SOCKET_IFNAME that selects no NIC. Some versions just crash later."""
     garbled = [line for line in evidence.named("garbled-bootstrap") if "AF_INET" in line.text]
     matched = evidence.by_host("bootstrap", "sockets", "hcas")
     settings = evidence.by_host("interface-setting")
@@ -110,7 +110,7 @@ def _pairs_with(nic: Endpoint, other: Endpoint) -> bool:
 
 
 def _subnet(endpoint: Endpoint) -> object:
-    """NCCL does not log the mask, so the commonest is assumed."""
+    """Guess the subnet from the commonest mask, since NCCL does not log it."""
     return ip_network((endpoint.address, 64 if ":" in endpoint.address else 24), strict=False)
 
 

@@ -19,7 +19,7 @@ _MAX_BASELINE_BYTES = 256 * MIB
 
 
 def read_sweep(collective: str, flags: dict[str, Any], env: dict[str, str]) -> Sweep:
-    """`flags` has any of the fields of Sweep and Loop."""
+    """Build the sweep from `flags`, which may have any field of Sweep and Loop."""
     if "NCCL_TESTS_DEVICE" in env:
         raise InputError("gpucheck does not have NCCL_TESTS_DEVICE; use CUDA_VISIBLE_DEVICES")
     loop = {name: value for name, value in flags.items() if name in Loop.__struct_fields__}
@@ -42,7 +42,7 @@ def require_writable(path: str) -> None:
 
 
 def write_new_file(path: str, text: str) -> Path:
-    """As in nccl-tests, a file that is there is kept, and .0, .1 ... is added to the name."""
+    """Write a file. As in nccl-tests, if the name is taken, add .0, .1 and so on."""
     names = itertools.chain([path], (f"{path}.{number}" for number in itertools.count()))
     target = next(Path(name) for name in names if not Path(name).is_file())
     target.write_text(text)

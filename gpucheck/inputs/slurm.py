@@ -33,7 +33,7 @@ def read_allocation() -> Allocation | None:
 
 
 def parse_allocation(job_id: str, job_details: str, node_resources: str) -> Allocation:
-    """From `scontrol show job --details`, and `sinfo --Node --format '%N %G'`."""
+    """Parse `scontrol show job --details` and `sinfo --Node --format '%N %G'`."""
     rows = (line.partition(" ") for line in node_resources.splitlines())
     with_gpus = {name for name, _, resources in rows if "gpu" in resources}
     nodes = {}

@@ -90,7 +90,7 @@ class Cause(StrEnum):
         """The plan has fewer GPUs than `--min-gpus` asks for, or no GPU is left at all. `preflight`
         and `run` also raise it when devices are left out and no `--min-gpus` allows a smaller
         job.""",
-        "Mend what the other findings name, or accept a smaller job with `--min-gpus`",
+        "Repair what the other findings name, or accept a smaller job with `--min-gpus`",
         never_ignored=True,
     )
     GPUS_UNTESTED = About(
@@ -103,7 +103,7 @@ class Cause(StrEnum):
         "strict", REQUEST, "--strict met a warning or a failure",
         """With `--strict`, any warning or failure stops the command. The summary lists the ids that
         were found.""",
-        "Mend the other findings, or drop `--strict`", never_ignored=True,
+        "Repair the other findings, or drop `--strict`", never_ignored=True,
     )
 
     HOST_UNREACHABLE = About(
@@ -444,7 +444,7 @@ class Cause(StrEnum):
     RDMA_BLOCKED = About(
         "rdma-blocked", RDMA, "RDMA makes the job hang",
         """A collective hung, and it passes once RDMA is turned off.""",
-        "Test the fabric with `ib_write_bw`. Until it is mended, set `NCCL_IB_DISABLE=1`",
+        "Test the fabric with `ib_write_bw`. Until it is repaired, set `NCCL_IB_DISABLE=1`",
         never_ignored=True,
     )
 
@@ -541,7 +541,7 @@ class Cause(StrEnum):
         "nccl-unused", TRAINING, "training does not use NCCL",
         """The GPUs exchange their updates over MPI, or XGBoost trains on CPUs. The summary says
         why.""",
-        "If that is not what you want, mend what the summary names",
+        "If that is not what you want, repair what the summary names",
     )
     VALIDATION_FAILED = About(
         "validation-failed", TRAINING, "a device cannot run the model",
@@ -571,13 +571,13 @@ class Cause(StrEnum):
         "no-update", TRAINING, "rounds gave no update",
         """Some rounds ended without an update to the model, or the last test gave no result. It is
         a failure if that stopped the run.""",
-        "Mend what the other findings name, and check that the clients have enough data",
+        "Repair what the other findings name, and check that the clients have enough data",
     )
     SITE_LOST = About(
         "site-lost", TRAINING, "a site cannot take part",
         """A site that the run needs has no healthy device, or can no longer be reached. Its data is
         on that host alone, so no other can take its place.""",
-        "Mend the site's host, and run again",
+        "Repair the site's host, and run again",
     )
     SITE_UNUSED = About(
         "site-unused", TRAINING, "a site's data is not being used",
@@ -596,7 +596,7 @@ class Cause(StrEnum):
         "hostname-loopback", LOGS, "a host gives its peers a loopback address",
         """The host's own name resolves to an address such as 127.0.1.1. Its peers are given that
         address, and so connect to themselves.""",
-        "export GLOO_SOCKET_IFNAME=NAME   # the shared interface; or mend its name in /etc/hosts",
+        "export GLOO_SOCKET_IFNAME=NAME   # the shared interface; or repair its name in /etc/hosts",
     )
     PORT_IN_USE = About(
         "port-in-use", LOGS, "the port to meet on is taken",
@@ -607,7 +607,7 @@ class Cause(StrEnum):
     RDMA_RETRY_EXCEEDED = About(
         "rdma-retry-exceeded", LOGS, "RDMA packets went unanswered",
         """An RDMA NIC sent packets again and again, and gave up when none was answered.""",
-        "ibstat; perfquery -x   # mend the bad link; only for congestion, NCCL_IB_TIMEOUT=22",
+        "ibstat; perfquery -x   # repair the bad link; only for congestion, NCCL_IB_TIMEOUT=22",
     )
     MPI_NOT_ENOUGH_SLOTS = About(
         "mpi-not-enough-slots", LOGS, "there are more ranks than declared slots",

@@ -18,7 +18,7 @@ class DataType(NamedTuple):
 
     @property
     def largest_exact(self) -> int:
-        """Every whole number from 0 to this is held exactly."""
+        """The number up to which this type holds every whole number exactly."""
         if self.mantissa_bits is None:
             return (1 << (8 * self.width_bytes - 1)) - 1
         return 2 << self.mantissa_bits

@@ -2,7 +2,7 @@
 
 
 class InputError(Exception):
-    """Bad usage or input; the message says where, and how to mend it. Each argument is a line."""
+    """Bad usage or input; the message says where, and how to repair it. Each argument is a line."""
 
     def __str__(self) -> str:
         return "\n  ".join(self.args)

@@ -156,7 +156,7 @@ class KernelLine(Struct, frozen=True):
 
 
 class System(Struct, kw_only=True, frozen=True):
-    """As the agent finds it. Ranks descend from the agent, so they get the same."""
+    """A host's limits and settings. Ranks descend from the agent, so they get the same."""
 
     is_virtual: bool
     shm_free_bytes: int | None  # None: /dev/shm cannot be written
@@ -252,7 +252,7 @@ class Host(Struct, kw_only=True):
 
     @property
     def label(self) -> str:
-        """That of the entry which listed it."""
+        """The label of the host list's entry for this host."""
         return self.host if self.port is None else f"{self.host}:{self.port}"
 
     @property

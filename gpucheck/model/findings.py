@@ -1,4 +1,4 @@
-"""A finding is a verdict, with what was seen and how to mend it."""
+"""A finding is a verdict, with what was seen and how to repair it."""
 
 from collections.abc import Iterable
 from typing import Literal

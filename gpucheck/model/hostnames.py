@@ -23,7 +23,7 @@ def is_ipv6(text: str) -> bool:
 
 
 def expand(pattern: str) -> list[str]:
-    """The names that `pattern` stands for. None of them can be read as an option or as shell."""
+    """Give the names that `pattern` stands for. Refuse any that ssh or a shell would misread."""
     if _NAME.fullmatch(pattern) or is_ipv6(pattern):
         return [pattern]
     if not _NAME.fullmatch(_RANGE.sub("0", pattern)):
@@ -41,7 +41,7 @@ def expand(pattern: str) -> list[str]:
 
 
 def fold(names: Iterable[str]) -> str:
-    """`node1, node2`, or `node[01-64]` where a list would be long."""
+    """Join names as `node1, node2`, or as `node[01-64]` if the list would be long."""
     unique = list(dict.fromkeys(names))
     if len(unique) <= 4 or not all(map(_NAME.fullmatch, unique)):
         return ", ".join(unique)

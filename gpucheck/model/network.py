@@ -30,7 +30,7 @@ class HopSpeed(Struct, frozen=True):
 
     @property
     def link_gbit_s(self) -> float:
-        """The speed, capped where one stream measures the processors and no longer the link."""
+        """The speed, capped at the point where one TCP stream is limited by the CPU."""
         return min(self.gbit_s, _ONE_STREAM_GBIT_S)
 
 

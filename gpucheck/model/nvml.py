@@ -52,5 +52,5 @@ def is_lost(gpu: Gpu) -> bool:
 
 
 def is_unopenable(gpu: Gpu) -> bool:
-    """NVML counts it, but NCCL's start-up, which opens every GPU, would fail or hang on it."""
+    """Whether NVML counts the GPU but cannot open it, which would stop NCCL's start-up."""
     return not gpu.opened or gpu.stuck_in is not None or is_lost(gpu)

@@ -46,5 +46,5 @@ class Options(Struct, kw_only=True, frozen=True):
 
     @property
     def call_timeout_s(self) -> float:
-        """For one NVML call, and for a host's heartbeat; below 4 s, load looks like a fault."""
+        """The limit for an NVML call or a heartbeat. Under 4 s, load would look like a fault."""
         return max(4.0, min(10.0, self.timeout_s))

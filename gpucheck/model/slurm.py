@@ -15,7 +15,7 @@ class Allocation(Struct, frozen=True):
 
 
 def step_command(allocation: Allocation, node: str) -> list[str]:
-    """One task with all that the job has on the node, beside any other step."""
+    """Build the srun command for one task that has all of the job's share of the node."""
     command = ["srun", f"--jobid={allocation.job_id}", f"--nodelist={node}"]
     command += ["--nodes=1", "--ntasks=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none"]
     command += ["--export=ALL", "--quiet"]

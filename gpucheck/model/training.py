@@ -17,7 +17,7 @@ class Round(Struct, kw_only=True, frozen=True):
 
     @classmethod
     def of_sites(cls, number: int, wall_s: float, metrics: dict[str, float]) -> "Round":
-        """Sites are real, so there is no simulated clock. JSON has no NaN."""
+        """Make a round of real sites, with no simulated clock. NaN is dropped, as JSON has none."""
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         return cls(round=number, clock_s=wall_s, wall_s=wall_s, metrics=finite, clients=[])
 

@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 
 class Exercise(Struct, frozen=True):
-    """What preflight adds to a trial."""
+    """The memory test and the load that preflight adds to a GPU's trial."""
 
     memory_limit_bytes: int | None  # None: most of what is free
     load_s: float

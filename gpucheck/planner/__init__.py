@@ -1,1 +1,1 @@
-"""Snapshot + findings -> plan. Pure."""
+"""Makes a plan from the hosts' facts and the findings, with no I/O."""

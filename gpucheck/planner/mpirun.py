@@ -96,7 +96,7 @@ def _transports(has_twins: bool) -> dict[str, str]:
 
 
 def daemon_command(requested: str, head: HostPlan, host: HostPlan) -> list[str]:
-    """Adapt to `host` the shell text that mpirun would have sent through ssh."""
+    """Rewrite the daemon's command, which mpirun meant for ssh, so that `host` can run it."""
     # mpirun hands every daemon its own interface name, which another host may not have.
     adapted = requested.replace(
         f'_if_include "{head.interface}"', f"_if_include {shlex.quote(host.interface)}"

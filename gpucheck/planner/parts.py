@@ -1,4 +1,4 @@
-"""A plan for some of another plan's hosts or GPUs."""
+"""Makes plans for some of another plan's hosts or GPUs, for the search for a culprit."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Ranks, GPUs and environment for each host."""
+"""Chooses each host's ranks, GPUs and environment."""
 
 from collections import defaultdict
 

@@ -25,7 +25,7 @@ class _JournalEntry(msgspec.Struct):
 
 
 def read_kernel_log(timeout_s: float) -> list[KernelLine] | None:
-    """Many systems close dmesg to users, and some of those leave the journal open."""
+    """Read /dev/kmsg, or else the journal, which some systems leave open to users."""
     records = _from_ring_buffer() or _from_journal(timeout_s)
     if not records:
         return None

@@ -39,7 +39,7 @@ def read_gpus(indices: Iterable[int], call_timeout_s: float) -> list[Gpu]:
 
 
 def read_peer_access(gpus: list[Gpu], call_timeout_s: float) -> PeerAccess | None:
-    """Apart from the rest, since it opens several GPUs in one process."""
+    """Read whether GPUs can reach each other. This opens several, so it has its own process."""
     indices = [gpu.index for gpu in gpus if not is_unopenable(gpu)]
     if len(indices) < 2:
         return None

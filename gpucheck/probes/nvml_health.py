@@ -24,7 +24,7 @@ def health_calls(handle: Callable[[], object]) -> Calls:
 
 
 class LoadWatch:
-    """Sampled while work is queued: an idle GPU shows neither throttling nor its PCIe speed."""
+    """Samples a GPU under load, since an idle one shows neither throttling nor its PCIe speed."""
 
     def __init__(self, index: int) -> None:
         pynvml.nvmlInit()

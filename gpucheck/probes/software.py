@@ -18,7 +18,7 @@ _NCCL_LOAD_TIMEOUT_S = 60.0  # a large file, often on a network disk
 
 @cache
 def build_id() -> str:
-    """The version and a digest of the source, since installs from git share a version number."""
+    """Give the version and a digest of the source, since git installs share a version."""
     digest = 0
     for folder, subfolders, files in os.walk(gpucheck.__path__[0]):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
@@ -64,7 +64,7 @@ def _read_nccl() -> Nccl:
 
 @cache
 def _nccl_path() -> str:
-    """The library that ranks would get, found the way CuPy finds it."""
+    """Find the NCCL library that ranks would load, in the way that CuPy finds it."""
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
     except ImportError:  # it comes with CuPy

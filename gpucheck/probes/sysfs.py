@@ -1,4 +1,4 @@
-"""The kernel's one-value files, which may be absent or fail to read, as on a link that is down."""
+"""Reads the kernel's one-value files, which may be absent or, on a link that is down, fail."""
 
 from pathlib import Path
 

@@ -105,12 +105,16 @@ def _gpu_counters(
     if (grown := growth("pcie_replays")) > allowed:
         predicate = f"replayed {grown} PCIe packets {within}; up to {allowed:.0f} is normal"
         yield GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT, "replays")
-    mend = reset_command(before), "Reset it, and have it serviced if this recurs", "counters"
+    repair = reset_command(before), "Reset it, and have it serviced if this recurs", "counters"
     allowed = _allowed(thresholds.nvlink_crc_errors_per_s, 1, elapsed_s)
     if (grown := growth("nvlink_recoveries")) > 0:
-        yield GpuIssue(Cause.NVLINK_ERROR, "fail", f"had {grown} NVLink recoveries {within}", *mend)
+        yield GpuIssue(
+            Cause.NVLINK_ERROR, "fail", f"had {grown} NVLink recoveries {within}", *repair
+        )
     elif (grown := growth("nvlink_crc_errors")) > allowed:
-        yield GpuIssue(Cause.NVLINK_ERROR, "warn", f"had {grown} NVLink CRC errors {within}", *mend)
+        yield GpuIssue(
+            Cause.NVLINK_ERROR, "warn", f"had {grown} NVLink CRC errors {within}", *repair
+        )
 
 
 def _port_counters(

@@ -25,7 +25,7 @@ def check_whole_cluster(
         fix = f"give --min-gpus {gpus}" if gpus else "take those hosts off the list"
         summary = "devices are left out, and the job was not allowed to run on fewer"
         yield Finding(
-            Cause.TOO_FEW_GPUS, "fail", [*dict.fromkeys(out)], summary, [], f"Mend them, or {fix}"
+            Cause.TOO_FEW_GPUS, "fail", [*dict.fromkeys(out)], summary, [], f"Repair them, or {fix}"
         )
 
 

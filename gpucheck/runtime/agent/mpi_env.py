@@ -31,6 +31,6 @@ def mpi_env(
 
 
 def users_env(inherited: Mapping[str, str]) -> dict[str, str | None]:
-    """What `mpi_env` took away and the user's own job needs back; None unsets."""
+    """Give back what `mpi_env` removed and the user's job needs. None means unset."""
     job_wide = {name: value for name, value in inherited.items() if name.startswith(_JOB_WIDE)}
     return {**job_wide, "HOME": inherited.get("HOME"), "TMPDIR": inherited.get("TMPDIR")}

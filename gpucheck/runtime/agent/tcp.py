@@ -50,7 +50,7 @@ class TcpTester:
         return DialResult("ok", source_address=source_address)
 
     def speed_gbit_s(self, peer: Peer, duration_s: float) -> float:
-        """Timed at the receiver, so that a send buffer cannot pass for a fast link."""
+        """Time a stream at the receiver, so that a send buffer cannot pass for a fast link."""
         received_bytes, buffer = 0, bytearray(MIB)
         with contextlib.suppress(OSError), self._open(peer, _STREAM, _SERVE_TIMEOUT_S / 4) as link:
             start = time.monotonic()
@@ -103,7 +103,7 @@ def _receive(link: socket.socket, size_bytes: int) -> bytes:
 
 
 def free_port() -> int:
-    """From below the range that the kernel hands out, so that mpirun does not take it meanwhile."""
+    """Find a free port below the kernel's own range, where mpirun will not take it."""
     for port in random.sample(range(20000, 29000), 100):
         with socket.socket() as trial, contextlib.suppress(OSError):
             trial.bind(("", port))

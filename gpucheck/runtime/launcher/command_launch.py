@@ -59,17 +59,17 @@ class CommandLaunch(Launch):
         for host in self.plan.hosts:
             self._cluster.send(host.name, messages.TellRanks(self.id, number))
 
-    def hear(self, host: str, event: messages.JobEvent) -> None:
+    def observe(self, host: str, event: messages.JobEvent) -> None:
         match event:
-            case messages.FromRank(rank, own):
-                self._hear_rank(host, rank, own)
+            case messages.FromRank(rank, rank_event):
+                self._observe_rank(host, rank, rank_event)
             case messages.Output(line) if named := _NAMED_BY_MPIRUN.search(line):
                 self._named_by_mpirun = int(named[1] or named[2])
             case messages.Exited(0) if self.has_started:
                 return  # it can overtake the ranks' last words, and they say how the job went
             case messages.Exited(status) if host == self.plan.hosts[0].name:
                 self._mpirun_status = status
-        super().hear(host, event)
+        super().observe(host, event)
         if self.has_started:
             self._watchdog.allow_silence()
 
@@ -89,7 +89,7 @@ class CommandLaunch(Launch):
             self._fail(self._named_by_mpirun, self._mpirun_status or 1)
         return has_failed
 
-    def _hear_rank(self, host: str, rank: int, event: messages.RankEvent) -> None:
+    def _observe_rank(self, host: str, rank: int, event: messages.RankEvent) -> None:
         match event:
             case messages.Step():
                 self._joined.add(rank)
@@ -133,6 +133,8 @@ class CommandLaunch(Launch):
 def _only_noticed(lines: Iterable[str]) -> bool:
     from gpucheck.explain.catalogue import match
 
-    seen = [own for line in lines for own, _ in match(line.encode())]
-    has_own_fault = any(own.role in ("cause", "likely") for own in seen)
-    return not has_own_fault and any(o.cause == Cause.PEER_DIED or "hang" in o.signs for o in seen)
+    seen = [found for line in lines for found, _ in match(line.encode())]
+    has_own_fault = any(found.role in ("cause", "likely") for found in seen)
+    return not has_own_fault and any(
+        found.cause == Cause.PEER_DIED or "hang" in found.signs for found in seen
+    )

@@ -1,4 +1,4 @@
-"""Who made a job fail. One fault sets off others, so the first to be heard may be a victim."""
+"""Works out which rank or host failed first. One fault sets off others, which are victims."""
 
 import re
 import signal
@@ -28,13 +28,13 @@ class FirstFailure:
         self.daemon_statuses: dict[str, int] = {}
         self._output = ""
 
-    def hear(self, line: str) -> None:
+    def observe(self, line: str) -> None:
         if _ABORTING in line and not self.deaths:
             self._aborted_before_any_death = True
         self._output = f"{self._output}{line}\n"[-_MAX_OUTPUT_CHARACTERS:]
 
     def gave_up_naming_nobody(self, *, deaths_in_start_up: bool) -> bool:
-        """Open MPI 5 can crash, or end the other ranks, when one exits before all have begun."""
+        """Whether Open MPI 5 gave up without a name, as it can if a rank exits at once."""
         statuses = self.daemon_statuses.values()
         if not self.unheard or any(
             status < 0 and -status not in _OWN_CRASHES for status in statuses

@@ -1,4 +1,4 @@
-"""A job's output, held in case it fails; and the file in which a command keeps it then."""
+"""Holds a job's output, and keeps it in a file if the job fails."""
 
 import os
 import tempfile
@@ -23,26 +23,26 @@ class JobLog:
         )
 
     def add_from(self, host: str, rank: int | None, line: str) -> None:
-        """With the prefixes of Open MPI and PyTorch, which `explain` reads."""
+        """Add a line with the prefixes of Open MPI and PyTorch, which `explain` reads."""
         self.add(f"[{host}:0] {'' if rank is None else f'[rank{rank}]: '}{line}")
 
     def text(self) -> bytes:
         left_out = self._count - len(self._first) - len(self._last)
         gap = [f"gpucheck: {left_out} lines are left out here"] * (left_out > 0)
-        return "".join(f"{own}\n" for own in [*self._first, *gap, *self._last]).encode(
+        return "".join(f"{line}\n" for line in [*self._first, *gap, *self._last]).encode(
             errors="replace"
         )
 
 
 class LogFile:
-    """One for a command, however many of its jobs fail. Only its user can read it."""
+    """The file for all of a command's failed jobs. Only its user can read it."""
 
     def __init__(self) -> None:
         self.path: str | None = None
         self._lines = 0
 
     def append(self, text: bytes) -> int:
-        """Gives the number of the first line."""
+        """Append text, and return the number of its first line."""
         if self.path is None:
             folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
             (folder := folder / "gpucheck").mkdir(parents=True, exist_ok=True)

@@ -13,13 +13,13 @@ _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def notices_ignored() -> AbstractContextManager[None]:
-    """A notice that is meant for the job must not end gpucheck while there is no job."""
+    """Ignore SIGUSR1 and SIGUSR2, which are meant for the job, while there is no job."""
     return _handled(_NOTICES, lambda _: None)
 
 
 @contextmanager
 def passed_on(launch: CommandLaunch) -> Iterator[None]:
-    """Raises KeyboardInterrupt when the job is not to be waited for any longer."""
+    """Pass signals to the job. Raise KeyboardInterrupt once it is no longer worth waiting for."""
     waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()
 
     def receive(number: int) -> None:
@@ -77,5 +77,5 @@ def _handled(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterat
 
 
 def _receives_signals() -> bool:
-    """A program may call the API from any thread, and Python gives signals to the main one."""
+    """Whether this is the main thread. A program may call the API from any thread."""
     return threading.current_thread() is threading.main_thread()

@@ -37,17 +37,17 @@ _job_ids = itertools.count()
 
 
 def run_together(cluster: Cluster, launches: list["Launch"], stage: str) -> None:
-    """Returns once each has finished or failed. Their processes last until `end_jobs`."""
+    """Run jobs until each has finished or failed. Their processes last until `end_jobs`."""
     cluster.begin(stage)
     crowding = ranks_by_kernel([launch.plan for launch in launches], cluster.by_name)
     jobs: defaultdict[str, dict[int, messages.Job]] = defaultdict(dict)
     for launch in launches:
         for name, job in launch.jobs(crowding).items():
             jobs[name][launch.id] = job
-    requests = {name: messages.ExpectRanks(own) for name, own in jobs.items()}
+    requests = {name: messages.ExpectRanks(by_id) for name, by_id in jobs.items()}
     ready = cluster.ask(requests, messages.Done, launches[0].options.timeout_s)
-    running = {one.id: one for one in launches if all(h.name in ready for h in one.plan.hosts)}
-    running = {job_id: one for job_id, one in running.items() if one.start(crowding)}
+    running = {job.id: job for job in launches if all(h.name in ready for h in job.plan.hosts)}
+    running = {job_id: job for job_id, job in running.items() if job.start(crowding)}
 
     next_check = 0.0
     while running:
@@ -56,15 +56,15 @@ def run_together(cluster: Cluster, launches: list["Launch"], stage: str) -> None
             for job_id in jobs.get(name, []):
                 running.pop(job_id, None)
         elif isinstance(message, messages.FromJob) and message.job_id in running:
-            running[message.job_id].hear(name, message.event)
+            running[message.job_id].observe(name, message.event)
             if running[message.job_id].finished:
                 del running[message.job_id]
         # Judged only once the backlog is read, in case it was this process that stalled.
-        # A job that never stops printing would always have one.
-        is_due = cluster.is_caught_up() or any(one.is_ending for one in running.values())
+        # A job that never stops printing would always have job.
+        is_due = cluster.is_caught_up() or any(job.is_ending for job in running.values())
         if is_due and (now := time.monotonic()) >= next_check:
             next_check = now + _TICK_S
-            running = {job_id: one for job_id, one in running.items() if not one.has_failed(now)}
+            running = {job_id: job for job_id, job in running.items() if not job.has_failed(now)}
     for launch in launches:
         if not launch.finished:
             launch.keep_and_explain_output()
@@ -96,7 +96,7 @@ class Launch:
 
     @property
     def finished(self) -> bool:
-        """Whether every rank did."""
+        """Whether every rank has reported that it finished."""
         return self._watchdog.finished
 
     @property
@@ -110,13 +110,13 @@ class Launch:
         for rank, (host, gpu) in enumerate(plan.placements()):
             gpus[host.name][rank] = gpu
         jobs = {}
-        for name, own in gpus.items():
+        for name, gpu_by_rank in gpus.items():
             facts = self._cluster.by_name[name].known
             embedded = None if self.options.open_mpi.site_mpirun else facts.software.mpi
             jobs[name] = messages.Job(
                 plan.backend,
                 plan.ranks,
-                own,
+                gpu_by_rank,
                 crowding[facts.boot_id] if plan.backend == "mpi" else 1,
                 work if isinstance(work, messages.Program) else None,
                 embedded.library if embedded else None,
@@ -130,7 +130,7 @@ class Launch:
         return launch_command(self.plan, hosts, self.options, crowding, is_users_job=is_users)
 
     def start(self, crowding: Counter[str]) -> bool:
-        """False if one of its hosts was lost."""
+        """Send the job's files and start mpirun. Return False if one of its hosts was lost."""
         first = self.plan.hosts[0].name
         for path in self.files:
             with path.open("rb") as file:
@@ -142,7 +142,7 @@ class Launch:
         self._watchdog = self._new_watchdog()
         return not any(self._cluster.by_name[host.name].failure for host in self.plan.hosts)
 
-    def hear(self, host: str, event: messages.JobEvent) -> None:
+    def observe(self, host: str, event: messages.JobEvent) -> None:
         self._watchdog.observe(host, event, time.monotonic())
         if isinstance(event, messages.FromRank):
             self._ranks_started = True
@@ -190,7 +190,7 @@ class Launch:
         return Watchdog(self.plan, options.timeout_s, options.call_timeout_s, time.monotonic())
 
     def _keep(self, line: str) -> None:
-        """Once ranks run, Open MPI's boxed essays are about a death that is already reported."""
+        """Keep a line as evidence. Once ranks run, Open MPI's boxed text only repeats a death."""
         if line.startswith("-" * 20):
             self._in_box = not self._in_box
         elif line and not (self._ranks_started and (self._in_box or _AFTERMATH.search(line))):

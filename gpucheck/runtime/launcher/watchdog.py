@@ -51,7 +51,7 @@ class Watchdog:
                 self._stopped_since = {r: t for r, t in since.items() if self._host_of[r] != host}
                 self._stopped_since |= {rank: since.get(rank, now) for rank in stopped_ranks}
             case messages.Output(line):
-                self._first_failure.hear(line)
+                self._first_failure.observe(line)
             case messages.Exited(status):
                 self._first_failure.daemon_statuses[host] = status
                 is_last_word = status < 0 or host == self._host_of[0]

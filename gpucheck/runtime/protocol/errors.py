@@ -1,4 +1,4 @@
-"""An exception, as a finding shows it."""
+"""Turns an exception into one line for a finding."""
 
 
 def describe(error: BaseException) -> str:

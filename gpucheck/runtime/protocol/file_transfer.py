@@ -23,7 +23,7 @@ def parts_of(name: str, file: BinaryIO) -> Iterator[FilePart]:
 
 
 def store(part: FilePart, folder: Path) -> bool:
-    """Whether the file is now whole. Until then, an earlier file of its name stays as it was."""
+    """Store a part, and return whether the file is whole. Only then does it replace another."""
     unfinished = folder / f".{part.name}.part"
     with unfinished.open("ab" if part.offset else "wb") as file:
         file.write(part.data)
@@ -50,7 +50,7 @@ class Outbox:
             beat()
 
     def deliver(self, send: Callable[[FilePart], None]) -> None:
-        """Returns once the job's folder has been removed."""
+        """Send each file that becomes ready, until the job's folder is removed."""
         sending = self._folder / "sending"
         try:
             while self._folder.exists():

@@ -68,8 +68,8 @@ def test_a_mismatch_shows_each_site_and_the_ways_out():
     for line in refusal.value.args[4:]:
         key, _, values = line.removeprefix("works with ").partition(": ")
         for value in values.split(", "):
-            mended = settings(**{"update_type": "BSP", key: value})
-            refuse_deadlock(mended, ["a", "b", "c"], SIZES)
+            repaired = settings(**{"update_type": "BSP", key: value})
+            refuse_deadlock(repaired, ["a", "b", "c"], SIZES)
     assert len(refusal.value.args[4:]) == 4
 
 
