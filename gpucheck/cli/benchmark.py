@@ -20,13 +20,13 @@ def _command(collective: Collective) -> click.Command:
     @click.command(
         collective.name,
         short_help=collective.description,
-        help=f"""{collective.description}
-
-        Validates the devices, then times the collective at each size and checks its result.
-
-        \b
+        help=f"""\b
         Example:
           gpucheck {collective.name} --hostfile hosts -b 8 -e 128M
+
+        {collective.description}
+
+        Validate the devices, then time the collective at each size and check its result.
         """,
     )
     @benchmark_options

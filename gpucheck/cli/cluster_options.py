@@ -28,7 +28,7 @@ _OPTIONS = (
         "--hostfile",
         metavar="FILE",
         type=PATH,
-        help="The hosts, one a line. [default: the Slurm allocation, else this host]",
+        help="A file with a host on each line. [default: the Slurm allocation, else this host]",
     ),
     click.option("--hosts", metavar="LIST", help="The hosts, as in a,b:4,node[01-08]."),
     click.option(
@@ -63,7 +63,8 @@ _OPTIONS = (
         "--ranks-per-host",
         type=click.IntRange(1, 1024),
         metavar="N",
-        help="[default: one per GPU, else the slots, else 1; 2 with no host list]",
+        help="Processes on each host. [default: one per GPU; without GPUs, the slots or 1, or 2 "
+        "with no host list]",
     ),
     click.option(
         "--python",
@@ -72,7 +73,10 @@ _OPTIONS = (
         help="The Python that has gpucheck, on every host. [default: this one]",
     ),
     click.option(
-        "--mpirun", metavar="PATH", type=PATH, help="A site's Open MPI 4 or 5. [default: embedded]"
+        "--mpirun",
+        metavar="PATH",
+        type=PATH,
+        help="Your own Open MPI 4 or 5, on every host. [default: the embedded one]",
     ),
     click.option(
         "--timeout",

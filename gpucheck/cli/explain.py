@@ -5,19 +5,19 @@ from typing import Any
 import click
 
 
-@click.command(short_help="The root cause in a failed job's logs.")
+@click.command(short_help="Find the root cause in a failed job's logs.")
 @click.argument("logs", nargs=-1, required=True, metavar="LOG...", type=click.Path(allow_dash=True))
 @click.option("--json", "as_json", is_flag=True, help="Print only the report on stdout.")
 def explain(logs: tuple[str, ...], **flags: Any) -> int:
-    """The first cause in one job's logs, its host, and the fix.
-
-    A LOG is a file, a .gz file, a folder, or - for standard input. The exit code is 1 for a known
-    cause, 3 for a failure that is not recognised, and 0 if the logs show none.
-
-    \b
+    """\b
     Examples:
       gpucheck explain slurm-4121.out
       dmesg -T | gpucheck explain logs/ -
+
+    Find the first cause in one job's logs, its host, and the fix.
+
+    A LOG is a file, a .gz file, a folder, or - for standard input. The exit code is 1 for a known
+    cause, 3 for a failure that is not recognised, and 0 if the logs show none.
     """
     from gpucheck.cli.running import run_in_terminal
     from gpucheck.commands.explain import explain

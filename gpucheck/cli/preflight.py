@@ -8,11 +8,11 @@ from gpucheck.cli.cluster_options import PATH, cluster_options, seconds
 from gpucheck.cli.output_options import output_options
 
 
-@click.command(short_help="The CI gate: every check, a checked collective, and the culprit.")
+@click.command(short_help="Prove that a job will run, or name the culprit. Made for CI.")
 @click.option(
     "--level",
     type=click.Choice(["quick", "standard", "long"], case_sensitive=False),
-    help="About 10 s, about 60 s, or a burn-in. [default: standard]",
+    help="quick takes about 10 s, standard about 60 s, and long is a burn-in. [default: standard]",
 )
 @click.option(
     "--duration",
@@ -24,19 +24,22 @@ from gpucheck.cli.output_options import output_options
 )
 @click.option("--allow-cpu", is_flag=True, help="Pass without GPUs, testing hosts and network.")
 @click.option(
-    "--policy", metavar="FILE", type=PATH, help="Thresholds, expectations and ignored ids, in TOML."
+    "--policy",
+    metavar="FILE",
+    type=PATH,
+    help="A TOML file of thresholds, expectations and ids to ignore.",
 )
 @output_options
 @cluster_options
 def preflight(**flags: Any) -> int:
-    """Run every check, test each GPU, and prove an all-reduce and a broadcast.
+    """\b
+    Example:
+      gpucheck preflight --hostfile hosts --level quick --junit preflight.xml
+
+    Run every check, test each GPU, and prove an all-reduce and a broadcast.
 
     Exit 0 means that a job on these hosts will start and communicate. Otherwise, the host or GPU at
     fault is named, with a fix. Anything left out fails the gate, unless --min-gpus is met.
-
-    \b
-    Example:
-      gpucheck preflight --hostfile hosts --level quick --junit preflight.xml
     """
     from gpucheck.cli.outputs import Outputs
     from gpucheck.cli.running import run_in_terminal

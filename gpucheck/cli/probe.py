@@ -7,8 +7,8 @@ import click
 from gpucheck.cli.cluster_options import PATH, cluster_options
 
 
-@click.command()
-@click.option("--compute", is_flag=True, help="Also give each GPU a checked computation and NCCL.")
+@click.command(short_help="Check the hosts and the network, and print a plan.")
+@click.option("--compute", is_flag=True, help="Also run a short checked trial on each GPU.")
 @click.option(
     "--export",
     metavar="DIR",
@@ -17,11 +17,11 @@ from gpucheck.cli.cluster_options import PATH, cluster_options
 )
 @cluster_options
 def probe(export: str | None, **flags: Any) -> int:
-    """Read every host, test the network, and print findings and the plan.
-
-    \b
+    """\b
     Example:
       gpucheck probe --hostfile hosts --export plan
+
+    Read every host, test the network, and print findings and the plan.
     """
     from gpucheck.cli.export import export_folder, write_export
     from gpucheck.cli.running import run_in_terminal

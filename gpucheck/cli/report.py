@@ -14,13 +14,13 @@ from gpucheck.model.errors import InputError
 @output_options
 @click.option("--json", "as_json", is_flag=True, help="Print only the report on stdout.")
 def report(file: str, **flags: Any) -> int:
-    """Render a report that --json saved; - is standard input.
-
-    The exit code is 0 once it is rendered, whatever the report says.
-
-    \b
+    """\b
     Example:
       gpucheck report preflight.json --html preflight.html
+
+    Render a report that --json saved; - is standard input.
+
+    The exit code is 0 once it is rendered, whatever the report says.
     """
     from gpucheck.cli.outputs import Outputs
     from gpucheck.inputs.files import read_report

@@ -7,7 +7,7 @@ import click
 from gpucheck.cli.cluster_options import PATH, cluster_options
 
 
-@click.command(short_help="Federated training, on validated devices.")
+@click.command(short_help="Run federated training on validated devices.")
 @click.argument("config", required=False, metavar="CONFIG", type=PATH)
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a job key.")
 @click.option(
@@ -26,16 +26,16 @@ from gpucheck.cli.cluster_options import PATH, cluster_options
 )
 @cluster_options
 def train(**flags: Any) -> int:
-    """Federated training from a YAML config: simulated clients as in PyramidFL or FedScale, or
-    fixed sites with a parameter server or XGBoost.
+    """\b
+    Examples:
+      gpucheck train examples/digits.yml --set rounds=20
+      gpucheck train examples/paramserv.yml --set update_type=SBP
+
+    Train as a YAML config says: on simulated clients as in PyramidFL or FedScale, or on fixed
+    sites with a parameter server or XGBoost.
 
     Each device must first run the real model on a real batch. One that cannot is left out, with its
     own error.
-
-    \b
-    Example:
-      gpucheck train examples/digits.yml --set rounds=20
-      gpucheck train examples/paramserv.yml --set update_type=SBP
     """
     if flags["config"] is None:
         if flags["resume"] in (None, "latest"):

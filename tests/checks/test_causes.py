@@ -29,7 +29,7 @@ def run(*arguments):
 
 def test_the_page_is_current():
     written = run(REPOSITORY / "scripts/generate-findings").stdout
-    assert PAGE.read_text() == written, "run scripts/generate-findings > docs/findings.md"
+    assert PAGE.read_text() == written, "run scripts/refresh-docs"
 
 
 def test_the_pages_example_is_real_output():

@@ -137,7 +137,7 @@ def test_one_cpu_host_does_not_stand_in_for_a_cluster_that_was_not_read(lab):
     result = lab.run("allreduce", *SMALL)
     assert (result.exit_code, result.report["job"]) == (1, None)
     result = lab.run("allreduce", *SMALL, "--backend", "mpi")
-    assert (result.exit_code, result.report["job"]) == (1, None)
+    assert (result.exit_code, result.report["job"]) == (1, "fail")
     assert "only 1 of the 3 hosts is left" in result.finding("too-few-gpus")["summary"]
 
 
