@@ -13,6 +13,7 @@ LABS = pytest.StashKey()
 if not INSIDE_LAB:  # every lab test would pay for these imports
     from hypothesis import settings
 
+    from tests.doubles.build import build_nap
     from tests.lab.pool import LabPool
 
     settings.register_profile(
@@ -30,6 +31,18 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Starts with the tests that wait out long timeouts, so that the others fill those waits."""
     items.sort(key=lambda item: item.path.name not in LONGEST_WAITS)
+
+
+@pytest.fixture(scope="session")
+def nap_library(tmp_path_factory):
+    return build_nap(tmp_path_factory.mktemp("nap"))
+
+
+@pytest.fixture(autouse=True)
+def waiting_ranks_sleep(request, monkeypatch):
+    """Outside the lab too, a rank that waits must leave the cores to the tests beside it."""
+    if request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("LD_PRELOAD", str(request.getfixturevalue("nap_library")))
 
 
 @pytest.fixture

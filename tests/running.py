@@ -15,6 +15,10 @@ GPUCHECK = [sys.executable, "-m", "gpucheck"]
 SITE_MPIRUN = "/usr/bin/mpirun"
 OPEN_MPI_4 = ["--mpirun", SITE_MPIRUN]
 both_mpis = pytest.mark.parametrize("mpi", [[], OPEN_MPI_4], ids=["5", "4"])
+# For a test whose fault takes the same code under either Open MPI.
+repeated_on_mpi_4 = pytest.mark.parametrize(
+    "mpi", [[], pytest.param(OPEN_MPI_4, marks=pytest.mark.repeat)], ids=["5", "4"]
+)
 # Tests run side by side, and a rank that spins would starve its own peer.
 YIELDING = "OMPI_MCA_mpi_yield_when_idle"
 _TEST_ENV = {"GITHUB_ACTIONS": "", YIELDING: "1", "OPENBLAS_NUM_THREADS": "1"}

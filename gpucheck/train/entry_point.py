@@ -1,5 +1,6 @@
 """The program of a training rank."""
 
+import gc
 import pkgutil
 
 import msgspec
@@ -10,6 +11,7 @@ from gpucheck.train.protocol import TrainOrder
 
 
 def run(context: RankContext, payload: msgspec.Raw) -> None:
+    gc.disable()  # until training begins; collecting would add a third to importing torch
     order = msgspec.json.decode(payload, type=TrainOrder)
     mode = MODES[order.settings["mode"]]
     settings = msgspec.convert(order.settings, mode.config.settings_type)

@@ -1,5 +1,6 @@
 """What a training rank does in every mode: get the checkpoint, and check the all-reduce."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -58,6 +59,8 @@ class TrainRank(Generic[SettingsT]):
     @contextmanager
     def _training(self, check_device: Callable[[], object] | None = None) -> Iterator[None]:
         """Report a crash, and with `check_device` also whether the device still works."""
+        gc.freeze()
+        gc.enable()
         try:
             yield
         except Exception as error:

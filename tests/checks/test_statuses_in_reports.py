@@ -1,7 +1,6 @@
 """The `checks` key, as the real commands write it and as `gpucheck report` reads it."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -33,21 +32,6 @@ def test_each_command_gives_every_checks_status(arguments, job):
     assert list(statuses) == NAMES
     assert (statuses["contact"], statuses["job"]) == ("pass", job)
     assert (statuses["gpu-ecc"], statuses["network"]) == ("skip", "skip")
-
-
-@pytest.mark.slow
-def test_training_gives_them_once_validated_and_at_the_end(tmp_path):
-    settings = ["--set", f"log_path={tmp_path}", "--set", "rounds=1", "--ranks-per-host", 1]
-    report = gpucheck(
-        "train", REPOSITORY / "examples/digits.yml", "--json", *settings, env=NO_GPU
-    ).report
-    folder, name = Path(report["training"]["output_dir"]), report["hosts"][0]["name"]
-    validated, final = (
-        json.loads((folder / file).read_text())["checks"]
-        for file in ("validation.json", "report.json")
-    )
-    assert final == report["checks"]
-    assert (validated[name]["job"], final[name]["job"]) == ("skip", "pass")
 
 
 @pytest.mark.lab("plain", hosts=2)

@@ -18,6 +18,7 @@ def no_gpu(monkeypatch):
     monkeypatch.setenv(YIELDING, "1")
 
 
+@pytest.mark.slow
 def test_the_manuals_example_runs_and_loads_neither_mpi_nor_cuda():
     (example,) = re.findall("```python(.*?)```", (REPOSITORY / "docs/python.md").read_text(), re.S)
     bare = "import sys, gpucheck; assert not [m for m in sys.modules if m.startswith('gpucheck.')]"
@@ -31,6 +32,7 @@ def test_the_manuals_example_runs_and_loads_neither_mpi_nor_cuda():
     ]
 
 
+@pytest.mark.slow
 def test_an_unfit_cluster_raises_with_the_cause_and_the_fix():
     with pytest.raises(gpucheck.UnfitError, match=r"\[no-gpu\]\n +fix: ") as refusal:
         gpucheck.require_fit(hosts=["localhost"], env={"A": "b=c"})

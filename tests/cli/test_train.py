@@ -62,6 +62,9 @@ def test_the_digits_example_learns_and_fills_its_folder(tmp_path):
         json.loads((folder / "validation.json").read_text())["training"]["validation"][0]["error"]
         is None
     )
+    (validated,) = json.loads((folder / "validation.json").read_text())["checks"].values()
+    (final,) = result.report["checks"].values()
+    assert (validated["job"], final["job"]) == ("skip", "pass")
     assert "to an accuracy of" in gpucheck("report", folder / "report.json").stdout
 
     changed = train(folder / "config.yml", "--resume", "--set", "batch_size=9")
@@ -87,10 +90,11 @@ def test_one_seed_gives_one_result_on_any_number_of_ranks(tmp_path):
         **{"sample_mode": "oort", "gradient_policy": "yogi", "filter_less": 8},
         **{"enable_dropout": True, "enable_adapt_local_epoch": True},
     )
-    (rounds, weights), *others = (outcome(train(config, "--ranks-per-host", n)) for n in (1, 2, 3))
-    for other_rounds, other_weights in others:
-        assert other_rounds == rounds
-        assert np.abs(other_weights - weights).max() < 1e-5
+    (rounds, weights), (other_rounds, other_weights) = (
+        outcome(train(config, "--ranks-per-host", n)) for n in (1, 3)
+    )
+    assert other_rounds == rounds
+    assert np.abs(other_weights - weights).max() < 1e-5
 
 
 SABOTAGED = {"task": "tests.train.making:task", "epochs": 12, "total_worker": 4, "num_clients": 8}

@@ -16,14 +16,22 @@ static void atomicAdd(unsigned long long* total, unsigned long long n) { *total 
 """
 
 
-def build_doubles(folder):
-    def compile_library(name, *command, source=None):
-        flags = ["-O2", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name]
-        subprocess.run([*command, *flags], input=source, text=True, check=True)
+def compile_library(path, *command, source=None):
+    flags = ["-O2", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path]
+    subprocess.run([*command, *flags], input=source, text=True, check=True)
+    return path
 
-    compile_library("libnvidia-ml.so.1", "gcc", SOURCES / "nvml.c")
-    compile_library("libnap.so", "gcc", SOURCES / "nap.c")
-    compile_library("libcuda.so.1", "gcc", SOURCES / "cuda.c")
+
+def build_nap(folder):
+    return compile_library(folder / "libnap.so", "gcc", SOURCES / "nap.c")
+
+
+def build_doubles(folder):
+    compile_library(folder / "libnvidia-ml.so.1", "gcc", SOURCES / "nvml.c")
+    build_nap(folder)
+    compile_library(folder / "libcuda.so.1", "gcc", SOURCES / "cuda.c")
     for name in ("libnccl.so.2", "libnccl-in-front.so"):
-        compile_library(name, "gcc", SOURCES / "nccl.c", "-lm")
-    compile_library("libkernels.so", "g++", "-xc++", "-", source=_CUDA_ON_A_CPU + kernels.SOURCE)
+        compile_library(folder / name, "gcc", SOURCES / "nccl.c", "-lm")
+    compile_library(
+        folder / "libkernels.so", "g++", "-xc++", "-", source=_CUDA_ON_A_CPU + kernels.SOURCE
+    )

@@ -1,4 +1,4 @@
-/* Preloaded in the lab. A rank that waits for a hung or slow peer yields in a tight loop, which
+/* Preloaded in tests. A rank that waits for a hung or slow peer yields in a tight loop, which
  * would take the cores from the tests beside it. This sleeps now and then instead. */
 #include <sys/syscall.h>
 #include <time.h>

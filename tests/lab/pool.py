@@ -20,7 +20,7 @@ from tests.running import REPOSITORY
 _LAB_SCRIPT = Path(__file__).with_name("lab.sh")
 _SLURM_SCRIPT = _LAB_SCRIPT.with_name("slurm.sh")
 _CACHE = REPOSITORY / ".cache"
-_NOT_INHERITED = ("NCCL_", "CUDA_", "PYTEST", "SLURM_")
+_NOT_INHERITED = ("NCCL_", "CUDA_", "PYTEST", "SLURM_", "LD_PRELOAD")
 
 
 class Outcome(NamedTuple):

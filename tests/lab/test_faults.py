@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.lab.cluster import EXIT_ONCE_ALL_ARE_LAUNCHED
-from tests.running import OPEN_MPI_4, both_mpis, finish
+from tests.running import OPEN_MPI_4, both_mpis, finish, repeated_on_mpi_4
 
 pytestmark = pytest.mark.lab("plain", hosts=3)
 RANK = "gpucheck.runtime.rank"
@@ -42,7 +42,7 @@ def test_a_killed_rank(lab, mpi, host):
     assert_ends_with(lab, job, ("rank-died", host))
 
 
-@both_mpis
+@repeated_on_mpi_4
 def test_a_stopped_rank(lab, mpi):
     job = start_long_job(lab, "--timeout", 6, *mpi)
     lab.process_on("node2", RANK).suspend()
@@ -74,7 +74,7 @@ def test_a_killed_agent(lab, ending):
     lab.assert_no_process()
 
 
-@both_mpis
+@repeated_on_mpi_4
 def test_a_host_that_is_cut_off_cleans_up_by_itself(lab, mpi):
     job = start_long_job(lab, "--timeout", 6, *mpi)
     lab.admin("sw-mgmt", "ip link set p13 nomaster")

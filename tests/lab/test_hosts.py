@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.running import REPOSITORY, SITE_MPIRUN, both_mpis, gpucheck
+from tests.running import REPOSITORY, SITE_MPIRUN, both_mpis, gpucheck, repeated_on_mpi_4
 
 SMALL = ("-b", "1K", "-e", "1K")
 pytestmark = pytest.mark.lab("plain", hosts=3)
@@ -66,7 +66,7 @@ def test_two_names_with_different_slots_are_ambiguous(lab):
     lab.assert_clean()
 
 
-@both_mpis
+@repeated_on_mpi_4
 def test_hosts_that_share_a_hostname_stay_apart(lab, mpi):
     for host in lab.hosts:
         lab.admin(host, "hostname clone")

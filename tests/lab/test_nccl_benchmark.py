@@ -9,16 +9,18 @@ pytestmark = pytest.mark.lab("plain", hosts=2)
 SMALL = ("-b", "32K", "-e", "64K", "-n", 2)
 
 
+def repeat_unless_usual(collective):
+    """These two stand for the collectives that reduce, and for those that only move data."""
+    return [] if collective in ("allreduce", "gather") else [pytest.mark.repeat]
+
+
 def equip(lab, first="ok", second="ok", **settings):
     return lab.give_gpus("node1", first, **settings) + lab.give_gpus("node2", second, **settings)
 
 
 @pytest.mark.parametrize(
     "collective",
-    [
-        pytest.param(name, marks=[] if name in ("allreduce", "gather") else pytest.mark.repeat)
-        for name in COLLECTIVES
-    ],
+    [pytest.param(name, marks=repeat_unless_usual(name)) for name in COLLECTIVES],
 )
 def test_every_type_op_and_root_is_right(lab, collective):
     equip(lab, "ok ok", capability=90)
@@ -37,7 +39,7 @@ def test_every_type_op_and_root_is_right(lab, collective):
 @pytest.mark.parametrize(
     ("collective", "fault"),
     [
-        *((name, "corrupt") for name in COLLECTIVES),
+        *(pytest.param(name, "corrupt", marks=repeat_unless_usual(name)) for name in COLLECTIVES),
         ("allreduce", "skip"),
         pytest.param("broadcast", "skip", marks=pytest.mark.repeat),
         pytest.param("gather", "skip", marks=pytest.mark.repeat),

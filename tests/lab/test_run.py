@@ -19,8 +19,8 @@ def lines_of(result, word):
 @pytest.mark.parametrize(
     "scenario",
     [
-        pytest.param("seed", marks=pytest.mark.lab("seed")),
-        pytest.param("names", marks=[pytest.mark.lab("names", hosts=2), pytest.mark.repeat]),
+        pytest.param("seed", marks=[pytest.mark.lab("seed"), pytest.mark.repeat]),
+        pytest.param("names", marks=pytest.mark.lab("names", hosts=2)),
     ],
 )
 def test_unchanged_programs_finish(lab, scenario):

@@ -9,10 +9,15 @@ from tests.samples import PAGES, Shell, read_samples
 CASES = dict.fromkeys((page, sample.cluster) for page in PAGES for sample in read_samples(page))
 
 
+def case(page, cluster):
+    """The other pages show the same commands, or examples that tests/cli/ also runs."""
+    is_first_read = page.stem in ("README", "walk-through", "explain", "report")
+    marks = [] if is_first_read else [pytest.mark.repeat]
+    return pytest.param(page, cluster, marks=marks, id=f"{page.stem}-{cluster}")
+
+
 @pytest.mark.lab("plain", hosts=2)
-@pytest.mark.parametrize(
-    ("page", "cluster"), CASES, ids=[f"{page.stem}-{cluster}" for page, cluster in CASES]
-)
+@pytest.mark.parametrize(("page", "cluster"), [case(*key) for key in CASES])
 def test_a_sample_ends_as_the_manual_shows(lab, tmp_path, page, cluster):
     shell = Shell(lab, cluster, tmp_path)
     for shown in (sample for sample in read_samples(page) if sample.cluster == cluster):

@@ -26,6 +26,7 @@ def wait_for_a_checkpoint():
 
 
 @agaricus.needed
+@pytest.mark.repeat  # of test_the_published_log_losses in on_three_ranks.py
 @pytest.mark.lab("seed")
 def test_the_published_log_losses_across_the_incidents_hosts(lab):
     sites = dict(zip(("west", "north", "south", "east"), lab.hosts, strict=True))
