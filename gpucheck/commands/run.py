@@ -88,12 +88,12 @@ class _Run(Command):
         self.progress.close()
         with job_signals.passed_on(launch):
             run_together(pipeline.cluster, [launch], "starting the job")
-        if launch.was_interrupted:
+        if launch.was_interrupted and not self._unwritten:  # or else gpucheck sent the signal
             status: Status = "warn" if launch.finished else "fail"
             self._ending = [
                 Finding(Cause.INTERRUPTED, status, [], "the job was sent a signal to end")
             ]
-        elif not launch.finished:
+        elif not (launch.finished or launch.was_interrupted):
             self._failures += self._blame(pipeline, launch, launch.fault) if launch.fault else []
             self._ending = pipeline.lost_hosts()
         if launch.finished:

@@ -42,12 +42,16 @@ def _program_of(words: list[str]) -> str:
     first, *rest = words
     if Path(first).name in _WRAPPERS:
         for position, word in enumerate(rest):
-            if Path(word).name in _LAUNCHERS or _PYTHON.fullmatch(word) or shutil.which(word):
+            is_a_script = word.endswith((".sh", ".py")) and "=" not in word  # perhaps not here
+            is_known = Path(word).name in _LAUNCHERS or _PYTHON.fullmatch(word)
+            if is_a_script or is_known or shutil.which(word):
                 return _program_of(rest[position:])
     elif _PYTHON.fullmatch(first):
         for before, word in itertools.pairwise(words):
             if before == "-c":
                 break
+            if word.startswith("-m") and word != "-m":
+                return word.removeprefix("-m")
             if not word.startswith("-") and before not in ("-W", "-X"):
                 return word
     return first

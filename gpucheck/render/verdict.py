@@ -20,12 +20,12 @@ def verdict(report: Report) -> str:
     if report.is_unlaunched_job and report.exit_code != EXIT_UNKNOWN:
         notes.append("nothing was launched")
     if coverage := _coverage(report):
-        notes.append(f"the plan runs{coverage}")
+        notes.append(f"{'it ran' if report.job else 'a job could still run'}{coverage}")
     return f"{'UNKNOWN' if report.exit_code == EXIT_UNKNOWN else 'FAILED'}: {'; '.join(notes)}"
 
 
 def _passed(report: Report) -> str:
-    """A finding that failed has left something out by now, so it is called a fault."""
+    """A finding that failed did not stop the job, so it is called a fault."""
     notes = [_job(report), _problems(report, "fault")]
     if ignored := sum(finding.ignored is not None for finding in report.findings):
         notes.append(f"{ignored} ignored")
@@ -47,10 +47,10 @@ def _coverage(report: Report) -> str:
         return ""
     planned = {host.name for host in plan.hosts}
     listed = planned | {exclusion.host for exclusion in plan.excluded}
-    text = f" on {len(planned)} of {counted(len(listed), 'host')}"
+    parts = [f" on {len(planned)} of {len(listed)} hosts"] if planned != listed else []
     if lost := len({(out.host, out.gpu) for out in plan.excluded if out.host in planned}):
-        text += f", without {counted(lost, 'GPU')}"
-    return text
+        parts.append(f" without {counted(lost, 'GPU')}")
+    return ",".join(parts)
 
 
 def _job(report: Report) -> str:

@@ -31,9 +31,9 @@ class Pipeline:
         self.plan: Plan | None = None
         self.findings = list(rules.failures())
         self._rules, self._install = rules, this_install()
-        self._verdicts: list[Finding] = []
-        self._library_findings: list[Finding] = []
-        self._failures: list[Finding] = []
+        self._verdicts: list[Finding] = []  # of the checks, which a policy may ignore
+        self._library_findings: list[Finding] = []  # these leave a host out only in `try_gpus`
+        self._failures: list[Finding] = []  # of work that went wrong
         self._tried: set[gpus.GpuId] = set()
 
     def prepare(self) -> None:
@@ -70,7 +70,7 @@ class Pipeline:
         self.add(gpus.read_counters(self.cluster, self.options))
 
     def diagnose(self, plan: Plan, fault: JobFault) -> Diagnosis:
-        return diagnose(self.cluster, plan, fault, self.findings)
+        return diagnose(self.cluster, plan, fault)
 
     def lost_hosts(self) -> list[Finding]:
         """Give a finding for each host that was lost since the latest plan."""

@@ -33,7 +33,7 @@ class Progress:
         """mpirun, one of its daemons or NCCL has printed a line."""
 
     def close(self) -> None:
-        """The terminal is about to be written to by something else."""
+        """Remove the progress bar, because something else is about to write to the terminal."""
 
     def printed(self, data: bytes, *, is_stderr: bool) -> None:
         """Pass on what the user's job wrote. Raises OSError if it cannot be written."""

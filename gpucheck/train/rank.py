@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,15 +26,17 @@ from gpucheck.train.reporter import Reporter
 _CHECKED_ELEMENTS = 1 << 18
 
 
-class TrainRank(Generic[SettingsT]):
-    """A mode's subclass adds `run`, which sends Validated, then Started, then each RoundDone."""
-
+class TrainRank(ABC, Generic[SettingsT]):
     def __init__(
         self, context: RankContext, order: TrainOrder, settings: SettingsT, world: MPI.Intracomm
     ) -> None:
         self._context, self._order, self._settings, self._world = context, order, settings, world
         self._reporter, self._rank = Reporter(context), world.rank
         sys.path[:0] = order.module_folders
+
+    @abstractmethod
+    def run(self) -> None:
+        """Send Validated from every rank. Then rank 0 alone sends Started, and each RoundDone."""
 
     def _share_checkpoint(self) -> bytes:
         """Give rank 0's checkpoint to every rank. It is empty if the run is new."""

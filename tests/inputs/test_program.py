@@ -30,3 +30,10 @@ def test_a_second_launcher_is_refused(command):
 )
 def test_a_launchers_name_among_the_arguments_is_only_an_argument(command):
     assert read_command(command.split()) == command.split()
+
+
+def test_a_module_joined_to_its_flag_and_a_script_that_is_not_here():
+    with pytest.raises(InputError, match="each would start torch"):
+        read_command(["python", "-mtorch.distributed.run", "x.py"])
+    words = ["env", "A=1", "./missing.sh", "configs/deepspeed"]
+    assert read_command(words) == words

@@ -54,3 +54,11 @@ def test_every_lost_card_is_named_and_counted(lab):
         if fault == "lost"
     ]
     assert last_line(result).startswith(f"FAILED: {len(failures)} failures")
+
+
+def test_a_host_with_a_full_dev_shm_is_left_out_and_blamed_once(lab):
+    lab.admin("node2", "mount -t tmpfs -o size=4k shm /dev/shm; head -c 4096 /dev/zero >/dev/shm/x")
+    result = lab.run("allreduce", *SMALL)
+    result.assert_passed(rows=1)
+    assert result.problems == {("shm-too-small", "node2")}
+    assert result.planned("hostname") == ["node1", "node3"]

@@ -81,7 +81,9 @@ def _shared_memory(
     size = f"{max(wanted_bytes // MIB, 1)}m"
     remount = on_host(host, f"sudo mount -o remount,rw,size={size} /dev/shm")
     fix = f"Clear it, start the container with --shm-size={size}, or: {remount}"
-    yield Finding(Cause.SHM_TOO_SMALL, status, [host.name], summary, fix=fix * (status != "skip"))
+    names, fix = [host.name], "" if status == "skip" else fix
+    left_out = names if status == "fail" else []  # MPI and NCCL would fail there, and less clearly
+    yield Finding(Cause.SHM_TOO_SMALL, status, names, summary, fix=fix, left_out=left_out)
 
 
 def _open_files(host: Host, system: System, options: Options, ranks: int) -> Iterator[Finding]:

@@ -20,9 +20,9 @@ class ClientsConfig(JobConfig[ClientsSettings]):
 
     def resolve(self) -> ClientsSettings:
         """Take the stated dialect, or else the one whose key names the file uses more."""
-        if "dialect" in self.names:
+        if "dialect" in self.given:
             self._why = "as the config states"
-            return self._in_dialect(self.given.get("dialect", "pyramidfl"))
+            return self._in_dialect(self.given["dialect"])
         pyramidfl, fedscale = self._in_dialect("pyramidfl"), self._in_dialect("fedscale")
         pyramidfl_names = sorted(self.written_names & keys.ONLY_IN_PYRAMIDFL)
         fedscale_names = sorted(self.written_names & keys.ONLY_IN_FEDSCALE)

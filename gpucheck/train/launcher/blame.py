@@ -17,7 +17,7 @@ class Blame:
         self.failed_ranks: Counter[str] = Counter()  # on CPUs, by host
         self._by_stage: dict[str, Finding] = {}
 
-    def device(self, finding: Finding, plan: Plan | None) -> Finding:
+    def leave_out(self, finding: Finding, plan: Plan | None) -> Finding:
         """Leave a device out. When a host's last rank on CPUs fails, leave out the host."""
         if not finding.gpu:
             (name,) = finding.hosts
@@ -27,7 +27,9 @@ class Blame:
         self.findings.append(finding)
         return finding
 
-    def fault(self, finding: Finding, fault: JobFault, plan: Plan, hosts: dict[str, Host]) -> None:
+    def record_fault(
+        self, finding: Finding, fault: JobFault, plan: Plan, hosts: dict[str, Host]
+    ) -> None:
         if fault.rank is None:
             is_one_of_several = len(fault.hosts) == 1 < len(plan.hosts)
             self.findings.append(replace(finding, left_out=fault.hosts * is_one_of_several))
@@ -35,7 +37,7 @@ class Blame:
         host, uuid = plan.placements()[fault.rank]
         label = hosts[host.name].gpu_label(uuid)
         finding = replace(finding, gpu=label, left_out=[host.name] if uuid else [])
-        self._by_stage[fault.stage] = self.device(finding, plan)
+        self._by_stage[fault.stage] = self.leave_out(finding, plan)
 
     def follows_the_work(self, finding: Finding, fault: JobFault) -> bool:
         """Tell whether the same work has now ended two devices. If so, clear the first."""

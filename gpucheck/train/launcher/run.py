@@ -126,7 +126,7 @@ class TrainRun(Command, Generic[SettingsT]):
         return [*notes, *filter(None, [self._without_nccl])]
 
     def _device_failed(self, pipeline: Pipeline, finding: Finding) -> None:
-        self._blame.device(finding, pipeline.plan)
+        self._blame.leave_out(finding, pipeline.plan)
         pipeline.replan()
 
     def _all_validated(self, pipeline: Pipeline) -> None:
@@ -192,13 +192,14 @@ class TrainRun(Command, Generic[SettingsT]):
     def _blame_for(
         self, finding: Finding, launch: TrainLaunch, fault: JobFault, hosts: dict[str, Host]
     ) -> bool:
+        """Blame the work, a device or a host. Tell whether another launch could do better."""
         blame, crash = self._blame, launch.crashes.get(fault.rank)
         if crash and crash.device_works:
             blame.findings.append(finding)
             return _is_an_exchange(fault)  # another device would do no better, but a link might
         if not _is_an_exchange(fault) and blame.follows_the_work(finding, fault):
             return False
-        blame.fault(finding, fault, launch.plan, hosts)
+        blame.record_fault(finding, fault, launch.plan, hosts)
         return True
 
     def _forget(self, lost: list[Host]) -> None:

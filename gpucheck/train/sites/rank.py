@@ -1,7 +1,7 @@
 """A rank that is a site. Training begins only once every site has its rows and a working device."""
 
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Generic, TypeVar
 
 from gpucheck.collectives.communicator import Communicator
@@ -18,7 +18,7 @@ from gpucheck.train.sites.site_schema import Holding, SiteSchema
 TrainerT = TypeVar("TrainerT", bound=Trainer)
 
 
-class SiteRank(TrainRank[SiteSettingsT], ABC, Generic[SiteSettingsT, TrainerT]):
+class SiteRank(TrainRank[SiteSettingsT], Generic[SiteSettingsT, TrainerT]):
     @abstractmethod
     def make_trainer(self, place: Place) -> TrainerT:
         """Import the mode's libraries here, so that a broken one fails the validation."""

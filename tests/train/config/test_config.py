@@ -84,6 +84,7 @@ def test_the_dialect_and_the_reason_for_it_are_told(text, said):
     [
         "gradient_policy: yogi, yogi_beta: 0.9, yogi_beta2: 0.99",
         "rounds: 5, total_worker: 3",
+        "rounds: 5, total_worker: 3, dialect: null",
     ],
 )
 def test_a_tie_between_dialects_is_refused_until_the_config_states_one(keys):

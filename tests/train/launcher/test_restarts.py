@@ -19,7 +19,7 @@ def test_work_that_ends_a_second_device_clears_the_first():
         fault = JobFault(kind="rank-died", stage=stage, hosts=["a"], rank=rank)
         finding = check_fault(fault, plan, hosts)
         if not blame.follows_the_work(finding, fault):
-            blame.fault(finding, fault, plan, {"a": hosts[0]})
+            blame.record_fault(finding, fault, plan, {"a": hosts[0]})
         return [(one.id, one.gpu) for one in blame.findings]
 
     assert fails(0, "round 1, client 4") == [("rank-died", "0000:02:00.0")]
