@@ -64,7 +64,15 @@ def test_no_gpu_fails_the_gate_and_every_file_is_still_written(tmp_path):
 
 def test_a_burn_in_passes_with_allow_cpu(tmp_path):
     result = gpucheck(
-        "preflight", "--duration", 1, "--allow-cpu", "--json", *file_flags(tmp_path), env=NO_GPU
+        "preflight",
+        "--duration",
+        1,
+        "--ranks-per-host",
+        1,
+        "--allow-cpu",
+        "--json",
+        *file_flags(tmp_path),
+        env=NO_GPU,
     )
     assert (result.exit_code, result.finding("no-gpu")["status"]) == (0, "skip")
     assert (result.report["level"], result.report["job"]) == ("long", "pass")
