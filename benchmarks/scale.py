@@ -49,7 +49,7 @@ def snapshot(count: int) -> list[Host]:
 def judge_and_plan(hosts: list[Host]) -> None:
     asked = options(min_gpus=8)
     findings = check_hosts(hosts, asked) + check_libraries(hosts, Install("1", "."))
-    (network,) = candidate_networks(hosts, shared_addresses(hosts))
+    (network,) = candidate_networks(hosts, shared_addresses(hosts), 4)
     network.tests = [
         PathTest(a, b, "ok", "", network.endpoints[a].address)
         for a, b in first_pairs(list(network.endpoints))

@@ -10,6 +10,7 @@ __all__ = [
     "Report",
     "UnfitError",
     "benchmark",
+    "clean",
     "explain",
     "preflight",
     "probe",
@@ -21,6 +22,7 @@ __all__ = [
 TYPE_CHECKING = False  # type checkers know the name, and importing typing takes milliseconds
 if TYPE_CHECKING:
     from gpucheck.commands.benchmark import benchmark
+    from gpucheck.commands.clean import clean
     from gpucheck.commands.explain import explain
     from gpucheck.commands.preflight import preflight
     from gpucheck.commands.probe import probe

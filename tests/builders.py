@@ -79,7 +79,7 @@ def host(
         slots=slots,
         listed_address=listed,
         facts=facts,
-        access=Access("ssh", ["ssh", name], [f"{name}:/"]),
+        access=Access("ssh", ["ssh", name]),
     )
 
 

@@ -20,8 +20,20 @@ def cuda_extra(facts: HostFacts) -> str | None:
 
 def on_host(host: Host, command: str) -> str:
     """Wrap a shell line so that, pasted on this host, it runs on `host`."""
-    prefix = host.access.prefix if host.access else []
-    return shlex.join([*prefix, command]) if prefix else command
+    if host.access and host.access.is_unknown:
+        return f"{command}   # on {host.name}"
+    if not (host.access and host.access.prefix):
+        return command
+    if host.access.takes_stdin:
+        return f"echo {shlex.quote(command)} | {shlex.join(host.access.prefix)} sh"
+    return shlex.join([*host.access.prefix, command])
+
+
+def pip_for(host: Host, *steps: list[str]) -> str:
+    """Change the packages that `host` uses. If it runs a copy, they are those of this host."""
+    python = host.copied_from or host.known.software.python
+    command = " && ".join(pip(python, *arguments) for arguments in steps)
+    return command if host.copied_from else on_host(host, command)
 
 
 def pip(python: str, *arguments: str) -> str:
@@ -31,13 +43,10 @@ def pip(python: str, *arguments: str) -> str:
 def install_gpucheck(
     host: Host, python: str, install: Install, extra: str | None, *, make_venv: bool = False
 ) -> str:
-    """Install this very build on `host`, copying the source there if it is a local path."""
+    """Install this very build on `host`, for a user who has turned copying off."""
     if make_venv:
         prepare = shlex.join(["python3", "-m", "venv", str(PurePosixPath(python).parent.parent)])
     else:  # pip keeps what is there when only the source differs
         prepare = pip(python, "uninstall", "-y", "gpucheck")
     command = on_host(host, f"{prepare} && {pip(python, 'install', install.requirement(extra))}")
-    if not (host.access and host.access.rsync_target) or "://" in install.source:
-        return command
-    copy = ["rsync", "-aR", "--no-implied-dirs", "--exclude=.venv", install.source]
-    return f"{shlex.join([*copy, *host.access.rsync_target])} && {command}"
+    return f"Let gpucheck copy itself, by dropping --python and --no-copy, or: {command}"

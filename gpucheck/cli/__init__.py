@@ -8,6 +8,7 @@ import click
 
 from gpucheck import __version__
 from gpucheck.cli.benchmark import benchmark_commands
+from gpucheck.cli.clean import clean
 from gpucheck.cli.explain import explain
 from gpucheck.cli.preflight import preflight
 from gpucheck.cli.probe import probe
@@ -22,7 +23,7 @@ _EXIT_BAD_INPUT, _EXIT_INTERRUPTED = 2, 130  # model.report has them too, but is
 
 
 @click.group(
-    commands=[probe, preflight, run, explain, report, train, *benchmark_commands()],
+    commands=[probe, preflight, run, explain, report, train, clean, *benchmark_commands()],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 could not be judged.",
 )

@@ -23,14 +23,54 @@ def seconds(_: click.Context, __: click.Parameter, value: float | None) -> float
     return value
 
 
-_OPTIONS = (
+_HOST_OPTIONS = (
     click.option(
         "--hostfile",
         metavar="FILE",
         type=PATH,
-        help="A file with a host on each line. [default: the Slurm allocation, else this host]",
+        help="A file with a host on each line. [default: the scheduler's job, else this host]",
     ),
     click.option("--hosts", metavar="LIST", help="The hosts, as in a,b:4,node[01-08]."),
+    click.option("--pods", metavar="SELECTOR", help="The Kubernetes pods with these labels."),
+    click.option("--namespace", metavar="NAME", help="The namespace of --pods."),
+    click.option(
+        "--connect",
+        metavar="COMMAND",
+        help="Reach hosts with this in place of ssh, as in 'docker exec -i {host}'.",
+    ),
+    click.option(
+        "--ssh-option",
+        "ssh_options",
+        multiple=True,
+        metavar="OPTION",
+        help="Give ssh a setting or a flag, as in User=me or '-J bastion'. It may be repeated.",
+    ),
+    click.option(
+        "--join",
+        is_flag=True,
+        help="Run this same command on every node. Node 0 leads, and the others dial it.",
+    ),
+    click.option("--node-rank", type=int, metavar="N", help="This node's number, for --join."),
+    click.option("--nnodes", type=int, metavar="N", help="The number of nodes, for --join."),
+    click.option("--leader", metavar="HOST[:PORT]", help="Where node 0 is, for --join."),
+    click.option(
+        "--timeout",
+        "timeout_s",
+        type=float,
+        metavar="SECONDS",
+        default=60.0,
+        callback=seconds,
+        help="Give up after this long without progress. [default: 60]",
+    ),
+    click.option(
+        "--env",
+        multiple=True,
+        metavar="NAME[=VALUE]",
+        help="Pass a variable to every host; NCCL_*, UCX_*, FI_* and LD_LIBRARY_PATH always are.",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print only the report on stdout."),
+)
+_JOB_OPTIONS = (
     click.option(
         "-g",
         "--ngpus",
@@ -70,7 +110,8 @@ _OPTIONS = (
         "--python",
         metavar="PATH",
         type=PATH,
-        help="The Python that has gpucheck, on every host. [default: this one]",
+        help="Use this Python on every host, where it must have gpucheck. "
+        "[default: this one, or a copy of it]",
     ),
     click.option(
         "--mpirun",
@@ -78,29 +119,18 @@ _OPTIONS = (
         type=PATH,
         help="Your own Open MPI 4 or 5, on every host. [default: the embedded one]",
     ),
-    click.option(
-        "--timeout",
-        "timeout_s",
-        type=float,
-        metavar="SECONDS",
-        default=60.0,
-        callback=seconds,
-        help="Give up after this long without progress. [default: 60]",
-    ),
-    click.option(
-        "--env",
-        multiple=True,
-        metavar="NAME[=VALUE]",
-        help="Pass a variable to every host; NCCL_*, UCX_*, FI_* and LD_LIBRARY_PATH always are.",
-    ),
+    click.option("--no-copy", is_flag=True, help="Never copy gpucheck to a host that lacks it."),
     click.option("--share-gpus", is_flag=True, help="Also use GPUs that others are using."),
     click.option("--dry-run", is_flag=True, help="Print the launch, and put no work on a GPU."),
-    click.option("--json", "as_json", is_flag=True, help="Print only the report on stdout."),
 )
 
 
+def host_options(command: F) -> F:
+    return with_options(_HOST_OPTIONS, command)
+
+
 def cluster_options(command: F) -> F:
-    return with_options(_OPTIONS, command)
+    return with_options((*_HOST_OPTIONS, *_JOB_OPTIONS), command)
 
 
 def with_options(options: Sequence[Callable[[F], F]], command: F) -> F:

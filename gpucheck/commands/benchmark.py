@@ -75,6 +75,7 @@ class Benchmark(Command):
         **sweep_flags: Any,
     ) -> None:
         super().__init__(options, progress)
+        self.name = collective
         self._collective = COLLECTIVES[collective]
         self._sweep = read_sweep(collective, sweep_flags, options.env)
         self._gates = read_gates(min_busbw_gb_s, baseline, options.env)
@@ -115,7 +116,7 @@ class Benchmark(Command):
         findings = self._job_findings()
         has_passed = self._performance is not None and overall_status(findings) != "fail"
         return Report(
-            command=self._sweep.collective,
+            command=self.name,
             job=None if self._launch is None else "pass" if has_passed else "fail",
             findings=findings + pipeline.findings,
             launch=pipeline.launch_command(),

@@ -57,6 +57,8 @@ def preflight(
 
 
 class _Preflight(Command):
+    name = "preflight"
+
     def __init__(
         self, options: Options, progress: Progress, level: Level, *, allow_cpu: bool
     ) -> None:
@@ -95,7 +97,7 @@ class _Preflight(Command):
         if allocation := self.options.allocation:
             exclude = nodes_to_exclude(allocation, pipeline.hosts, findings)
         return Report(
-            command="preflight",
+            command=self.name,
             level=self._level.name,
             job="pass" if self._proven else "fail" if self._proof else None,
             findings=findings,

@@ -4,7 +4,9 @@ from typing import Unpack
 
 from gpucheck.inputs.options import ClusterOptions, make_options
 from gpucheck.model.findings import overall_status
+from gpucheck.model.layers import CUDA_PACKAGES
 from gpucheck.model.options import Options
+from gpucheck.model.plan import Plan
 from gpucheck.model.report import EXIT_FAILED, Report, exit_code_for
 from gpucheck.planner.mpirun import nccl_tests_command
 from gpucheck.stages.command import Command, Outcome
@@ -20,9 +22,14 @@ def probe(
 
 
 class _Probe(Command):
+    name = "probe"
+
     def __init__(self, options: Options, progress: Progress, *, compute: bool) -> None:
         super().__init__(options, progress)
         self._compute = compute
+
+    def packages(self, plan: Plan) -> list[str]:
+        return [*CUDA_PACKAGES] if self._compute and plan.backend == "nccl" else []
 
     def attempt(self, pipeline: Pipeline) -> Outcome:
         if self._compute:
@@ -35,7 +42,7 @@ class _Probe(Command):
     def describe(self, pipeline: Pipeline) -> Report:
         plan, options = pipeline.plan, self.options
         return Report(
-            command="probe",
+            command=self.name,
             findings=pipeline.findings,
             launch=pipeline.launch_command() if options.dry_run else None,
             nccl_tests_command=nccl_tests_command(plan, pipeline.hosts, options) if plan else None,

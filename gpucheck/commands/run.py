@@ -52,6 +52,8 @@ def run(
 
 
 class _Run(Command):
+    name = "run"
+
     def __init__(
         self, options: Options, progress: Progress, max_restarts: int, words: list[str]
     ) -> None:
@@ -108,7 +110,7 @@ class _Run(Command):
         if allocation and pipeline.plan is None:
             exclude = nodes_to_exclude(allocation, pipeline.hosts, findings)
         return Report(
-            command="run",
+            command=self.name,
             job=None if launch is None else "pass" if launch.finished else "fail",
             findings=findings,
             launch=self._command,

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterable
-from ipaddress import IPv4Network
+from ipaddress import ip_network
 from pathlib import Path
 
 from gpucheck.model.errors import InputError
@@ -18,6 +18,11 @@ _FOR_THE_JOB = re.compile(
 )
 _TASK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _VERSION_TIMEOUT_S = 10
+
+
+def first_set(names: Iterable[str]) -> tuple[str, str]:
+    """Give the name and the value of the first of these variables that is set, or empty ones."""
+    return next(((name, os.environ[name]) for name in names if os.environ.get(name)), ("", ""))
 
 
 def forwarded_env(requested: Iterable[str]) -> dict[str, str]:
@@ -52,9 +57,9 @@ def interface_choice(interface: str | None, env: dict[str, str]) -> InterfaceCho
         return InterfaceChoice("NCCL_SOCKET_IFNAME", inherited) if len(inherited) > 1 else None
     try:
         if "/" in interface:
-            IPv4Network(interface, strict=False)
+            ip_network(interface, strict=False)
     except ValueError as error:
-        raise InputError(f"--interface {interface!a} is not an IPv4 subnet: {error}") from None
+        raise InputError(f"--interface {interface!a} is not a subnet: {error}") from None
     if not interface.strip("^=, ") or re.fullmatch(r"[0-9]+(\.[0-9]+){3}", interface):
         raise InputError("--interface takes a NIC's name, or a subnet such as 192.0.2.0/24")
     return InterfaceChoice("--interface", interface.replace(" ", ""))

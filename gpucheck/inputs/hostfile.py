@@ -152,7 +152,7 @@ def _slots(settings: dict[str, str]) -> int | None:
 
 def _split_slots(pattern: str, line_slots: int | None) -> tuple[str, int | None]:
     name, colon, written = pattern.rpartition(":")
-    if not colon or is_ipv6(pattern):
+    if not colon or is_ipv6(pattern) or (pattern.endswith("]") and is_ipv6(pattern[1:-1])):
         return pattern, line_slots
     slots = _number({"the number after ':'": written}, "the number after ':'", 0, 65535)
     if slots is None or slots == _SSH_PORT or slots > MAX_SLOTS:

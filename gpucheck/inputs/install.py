@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlparse
 
 import gpucheck
 from gpucheck.model.install import Install
-from gpucheck.probes.software import build_id
+from gpucheck.probes.build import build_id
 
 
 def this_install() -> Install:

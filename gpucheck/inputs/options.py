@@ -9,12 +9,10 @@ from typing import Any, Literal, TypedDict, Unpack
 import msgspec
 
 from gpucheck.inputs import environment
-from gpucheck.inputs.hostfile import MAX_SLOTS, parse_host_list, read_hostfile
-from gpucheck.inputs.slurm import read_allocation
+from gpucheck.inputs.hostfile import MAX_SLOTS
+from gpucheck.inputs.hosts import HostFlags, with_hosts
 from gpucheck.model.errors import InputError
-from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.options import OpenMpi, Options
-from gpucheck.model.slurm import Allocation
 from gpucheck.model.spelling import nearest
 
 StrPath = str | os.PathLike[str]
@@ -27,6 +25,15 @@ class ClusterOptions(TypedDict, total=False):
 
     hostfile: StrPath | None
     hosts: str | Sequence[str] | None
+    pods: str | None
+    namespace: str | None
+    connect: str | None
+    ssh_options: Sequence[str]
+    no_copy: bool
+    join: bool
+    node_rank: int | None
+    nnodes: int | None
+    leader: str | None
     gpus_per_host: int | Literal["auto", "min"]
     min_gpus: int | None
     strict: bool
@@ -45,12 +52,10 @@ def make_options(**asked: Unpack[ClusterOptions]) -> Options:
     given: dict[str, Any] = dict(asked)
     for name in given.keys() - (known := ClusterOptions.__annotations__.keys()):
         raise TypeError(f"{name} is not an option{nearest(name, known)}")
-    hosts = _hosts(given.pop("hostfile", None), given.pop("hosts", None))
-    environment.refuse_to_be_a_task(has_hosts=hosts is not None)
-    python, mpirun = (
-        os.fspath(given.pop("python", None) or sys.executable),
-        given.pop("mpirun", None),
-    )
+    where = HostFlags(**{name: given.pop(name) for name in HostFlags._fields if name in given})
+    python, mpirun = given.pop("python", None), given.pop("mpirun", None)
+    given["copies"] = not given.pop("no_copy", False) and not python
+    python = os.fspath(python or sys.executable)
     wanted = given.pop("env", None) or ()
     if isinstance(wanted, str):
         raise InputError("env takes a dict of names and values")
@@ -58,15 +63,8 @@ def make_options(**asked: Unpack[ClusterOptions]) -> Options:
         [f"{k}={v}" for k, v in wanted.items()] if isinstance(wanted, Mapping) else wanted
     )
     interface = environment.interface_choice(given.pop("interface", None), env)
-    allocation = _allocation(is_needed=hosts is None)
-    if hosts_are_allocated := hosts is None and allocation is not None:
-        assert allocation is not None
-        hosts = [HostEntry(name) for name in allocation.nodes]
     return msgspec.structs.replace(
-        _checked(given),
-        hosts=hosts,
-        hosts_are_allocated=hosts_are_allocated,
-        allocation=allocation,
+        with_hosts(_checked(given), where),
         # Not resolved: a venv's python is a link to one without gpucheck.
         python=str(Path(python).absolute()) if "/" in python else python,
         open_mpi=OpenMpi() if mpirun is None else environment.site_open_mpi(os.fspath(mpirun)),
@@ -79,25 +77,6 @@ def checked_restarts(max_restarts: int) -> int:
     if not isinstance(max_restarts, int) or not 0 <= max_restarts <= _MOST_RESTARTS:
         raise InputError(f"max_restarts must be a whole number from 0 to {_MOST_RESTARTS}")
     return max_restarts
-
-
-def _hosts(hostfile: StrPath | None, listed: str | Sequence[str] | None) -> list[HostEntry] | None:
-    if hostfile is not None and listed is not None:
-        raise InputError("give --hostfile or --hosts, not both")
-    if hostfile is not None:
-        return read_hostfile(os.fspath(hostfile))
-    if listed is None:
-        return None
-    return parse_host_list(listed if isinstance(listed, str) else ",".join(listed))
-
-
-def _allocation(*, is_needed: bool) -> Allocation | None:
-    try:
-        return read_allocation()
-    except InputError:
-        if is_needed:
-            raise
-        return None  # listed hosts can still be reached by ssh
 
 
 def _checked(given: dict[str, Any]) -> Options:

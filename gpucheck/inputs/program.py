@@ -4,16 +4,15 @@ import itertools
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpucheck.inputs.asking import output_of
 from gpucheck.model.errors import InputError
 
 _LIBMPI = re.compile(r"^\s*(libmpi(?:ch|_cray)?\.so[.\d]*) => (/.*) \(0x", re.MULTILINE)
 _WORDS_LOOKED_AT = 8  # the program may follow env, numactl or the like
-_LDD_TIMEOUT_S = 10
 _LAUNCHERS = (
     *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
     *("mpirun", "mpiexec", "srun", "deepspeed", "accelerate"),
@@ -80,8 +79,6 @@ def mpirun_for(words: Sequence[str]) -> str | None:
 
 def _libraries_of(program: str) -> str:
     try:
-        return subprocess.run(
-            ["ldd", program], capture_output=True, text=True, timeout=_LDD_TIMEOUT_S, check=False
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
+        return output_of("ldd", program)
+    except OSError:
         return ""

@@ -3,13 +3,12 @@
 import os
 import re
 import shutil
-import subprocess
 
+from gpucheck.inputs.asking import output_of
 from gpucheck.inputs.hostfile import parse_host_list
 from gpucheck.model.errors import InputError
 from gpucheck.model.slurm import Allocation
 
-_TIMEOUT_S = 30
 _DETAIL = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* .*?GRES(?:_IDX)?=(\S*)", re.MULTILINE)
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)?(?::(\d+)|\(CNT:(\d+)\))")
 
@@ -46,19 +45,8 @@ def parse_allocation(job_id: str, job_details: str, node_resources: str) -> Allo
 
 def _ask(job_id: str, *command: str) -> str:
     try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_TIMEOUT_S,
-            check=False,
-        )
-        if not done.returncode:
-            return done.stdout
-        why = done.stderr.strip()
-    except (OSError, subprocess.TimeoutExpired) as error:
-        why = str(error)
-    raise InputError(
-        f"Slurm's job {job_id} cannot be read ({why}); unset SLURM_JOB_ID to ignore it"
-    )
+        return output_of(*command)
+    except OSError as error:
+        raise InputError(
+            f"Slurm's job {job_id} cannot be read ({error}); unset SLURM_JOB_ID to ignore it"
+        ) from None

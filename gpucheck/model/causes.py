@@ -119,15 +119,33 @@ class Cause(StrEnum):
     )
     GPUCHECK_MISSING = About(
         "gpucheck-missing", CONTACT, "gpucheck is not installed on the host",
-        """The Python that gpucheck starts on every host is not on this one, or gpucheck is not
-        installed in it.""",
-        "Install gpucheck at the same path on every host. The finding gives the command",
+        """You gave `--python` or `--no-copy`, and that Python is not on this host or lacks
+        gpucheck.""",
+        "Drop `--python` and `--no-copy`, or install gpucheck there. The finding gives the command",
     )
     GPUCHECK_VERSION_MISMATCH = About(
         "gpucheck-version-mismatch", CONTACT, "the host has another build of gpucheck",
-        """The host has another version of gpucheck than the one that you ran, or the same version
-        with different source files.""",
-        "Install the same build on every host. The finding gives the command",
+        """You gave `--python` or `--no-copy`, and the host has another version of gpucheck than the
+        one that you ran, or the same version with different source files.""",
+        "Drop `--python` and `--no-copy`, or install the same build. The finding gives the command",
+    )
+    HOST_INCOMPATIBLE = About(
+        "host-incompatible", CONTACT, "this install cannot run on the host",
+        """The host has another processor architecture or an older C library, so gpucheck cannot
+        copy itself there.""",
+        "Install gpucheck on a host of that kind, and run it from there",
+    )
+    COPY_FAILED = About(
+        "copy-failed", CONTACT, "gpucheck could not be copied to the host",
+        """The host has no private folder with enough room where programs may run, or a layer could
+        not be unpacked there. The evidence says what was tried.""",
+        "Free some space there, or name another folder with --env XDG_CACHE_HOME=/scratch/me",
+    )
+    CACHE_CLEANED = About(
+        "cache-cleaned", CONTACT, "gpucheck's files were removed from the host",
+        """`gpucheck clean` gives this note for a host that had a copy of gpucheck. It is a warning
+        if a running gpucheck still uses that copy, which is then kept.""",
+        "Run `gpucheck clean` again five minutes after the other run has ended",
     )
     AGENT_FAILURE = About(
         "agent-failure", CONTACT, "gpucheck's process on the host failed",

@@ -13,7 +13,8 @@ TransportErrorKind = Literal[
     "busy",  # worth trying again
     "login-failed",
     "request-refused",  # by a scheduler, through no fault of the host
-    "no-program",  # the host was reached, but lacks the program
+    "incompatible",  # this install cannot run on the host
+    "copy-failed",
     "disconnected",  # after the agent had started
 ]
 
@@ -131,6 +132,7 @@ class Nic(Struct, frozen=True):
     running: bool
     mtu: int
     speed_mbit_s: int | None
+    ipv6_addresses: list[str] = field(default_factory=list)  # likewise, without link-local ones
 
 
 class Route(Struct, frozen=True):
@@ -230,7 +232,8 @@ class Access(Struct, frozen=True):
 
     transport: str
     prefix: list[str] = field(default_factory=list)  # runs the shell line that follows it there
-    rsync_target: list[str] = field(default_factory=list)  # for its root; empty if there is none
+    takes_stdin: bool = False  # the line goes to `sh` on stdin, as the prefix may or may not quote
+    is_unknown: bool = False  # the host dialled gpucheck, so the user must find a way in
 
 
 class Host(Struct, kw_only=True):
@@ -243,6 +246,8 @@ class Host(Struct, kw_only=True):
     slots: int | None = None
     local: bool = False
     access: Access | None = None  # None in a report from before it was recorded
+    copied_from: str | None = None  # the launcher's Python, if the host runs a copy of its install
+    sent_bytes: int = 0  # of that copy, by the launcher in this run
     listed_address: str | None = None  # where the listed name leads
     facts: HostFacts | None = None
     failure: ContactFailure | None = None

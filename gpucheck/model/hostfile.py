@@ -11,6 +11,8 @@ class HostEntry(Struct, frozen=True):
     user: str | None = None
     port: int | None = None
     origin: str = ""  # FILE:LINE, for messages
+    node: str | None = None  # the Kubernetes node, if the host is a pod
+    node_rank: int | None = None  # under --join
 
     @property
     def label(self) -> str:

@@ -26,6 +26,8 @@ def expand(pattern: str) -> list[str]:
     """Give the names that `pattern` stands for. Refuse any that ssh or a shell would misread."""
     if _NAME.fullmatch(pattern) or is_ipv6(pattern):
         return [pattern]
+    if pattern.startswith("[") and pattern.endswith("]") and is_ipv6(pattern[1:-1]):
+        return [pattern[1:-1]]
     if not _NAME.fullmatch(_RANGE.sub("0", pattern)):
         raise InputError(f"{pattern[:80]!a} is not a host name, an address or a range like n[1-4]")
     # Counted first, because NodeSet builds the whole set in memory.

@@ -1,16 +1,28 @@
 """Finds the networks worth testing, from the hosts' addresses and routes and not NIC names."""
 
 from collections import Counter, defaultdict
-from ipaddress import IPv4Address, IPv4Interface, IPv4Network
+from ipaddress import (
+    IPv4Address,
+    IPv4Interface,
+    IPv4Network,
+    IPv6Address,
+    IPv6Interface,
+    IPv6Network,
+    ip_interface,
+    ip_network,
+)
+
+from msgspec.structs import replace
 
 from gpucheck.model.facts import Host, HostFacts, Nic
 from gpucheck.model.network import Endpoint, Network
 
 Members = dict[str, Nic]  # by host name
+Subnet = IPv4Network | IPv6Network
 
 
-def primary(nic: Nic) -> IPv4Interface:
-    return IPv4Interface(nic.addresses[0])
+def primary(nic: Nic) -> IPv4Interface | IPv6Interface:
+    return ip_interface(nic.addresses[0])
 
 
 def endpoint(nic: Nic) -> Endpoint:
@@ -25,9 +37,22 @@ def addresses_of(facts: HostFacts) -> set[str]:
     return {address for nic in facts.nics for address in _bare_addresses(nic)}
 
 
-def selectable_nics(facts: HostFacts) -> list[Nic]:
-    """Give the NICs that can be named to NCCL. It would read an alias such as eth0:1 as eth0."""
-    return [nic for nic in facts.nics if nic.running and nic.addresses and ":" not in nic.name]
+def selectable_nics(facts: HostFacts, ip_version: int) -> list[Nic]:
+    """Give the NICs that can be named to NCCL, each with only its addresses of one version."""
+    nics = facts.nics
+    if ip_version == 6:
+        nics = [replace(nic, addresses=nic.ipv6_addresses, ipv6_addresses=[]) for nic in nics]
+    # NCCL would read an alias such as eth0:1 as eth0.
+    return [nic for nic in nics if nic.running and nic.addresses and ":" not in nic.name]
+
+
+def version_of(address: str) -> int:
+    return 6 if ":" in address else 4
+
+
+def nic_at(host: Host, end: Endpoint) -> Nic:
+    nics = selectable_nics(host.known, version_of(end.address))
+    return next(nic for nic in nics if nic.name == end.interface)
 
 
 def shared_addresses(hosts: list[Host]) -> set[str]:
@@ -46,9 +71,9 @@ def preferred_nic(host: Host, nics: list[Nic]) -> Nic:
     return max(nics, key=lambda nic: (holds(nic, host.listed_address), nic.name == routed))
 
 
-def candidate_networks(hosts: list[Host], shared: set[str]) -> list[Network]:
-    subnets = {host.name: _nic_by_subnet(host, shared) for host in hosts}
-    by_subnet: defaultdict[IPv4Network, Members] = defaultdict(dict)
+def candidate_networks(hosts: list[Host], shared: set[str], ip_version: int) -> list[Network]:
+    subnets = {host.name: _nic_by_subnet(host, shared, ip_version) for host in hosts}
+    by_subnet: defaultdict[Subnet, Members] = defaultdict(dict)
     for name, nics in subnets.items():
         for subnet, nic in nics.items():
             by_subnet[subnet][name] = nic
@@ -85,25 +110,26 @@ def as_network(members: Members) -> Network:
 
 
 def _bare_addresses(nic: Nic) -> list[str]:
-    return [address.partition("/")[0] for address in nic.addresses]
+    return [address.partition("/")[0] for address in (*nic.addresses, *nic.ipv6_addresses)]
 
 
-def _nic_by_subnet(host: Host, shared: set[str]) -> dict[IPv4Network, Nic]:
+def _nic_by_subnet(host: Host, shared: set[str], ip_version: int) -> dict[Subnet, Nic]:
     grouped = defaultdict(list)
-    for nic in selectable_nics(host.known):
+    for nic in selectable_nics(host.known, ip_version):
         if is_dialable(nic, shared):
             grouped[primary(nic).network].append(nic)
     return {subnet: preferred_nic(host, nics) for subnet, nics in grouped.items()}
 
 
 def _routed_from(
-    anchor: Host, nic: Nic, hosts: list[Host], subnets: dict[str, dict[IPv4Network, Nic]]
+    anchor: Host, nic: Nic, hosts: list[Host], subnets: dict[str, dict[Subnet, Nic]]
 ) -> Members:
     """Give the NICs that reach `nic`, and that the anchor's own routes answer through `nic`."""
 
     def leaves_by(host: Host, target: Nic) -> Nic | None:
         name = _route_interface(host.known, primary(target).ip)
-        taken = next((n for n in selectable_nics(host.known) if n.name == name), None)
+        nics = selectable_nics(host.known, primary(target).version)
+        taken = next((nic for nic in nics if nic.name == name), None)
         return subnets[host.name].get(primary(taken).network) if taken else None
 
     members = {}
@@ -114,7 +140,7 @@ def _routed_from(
     return members
 
 
-def _listed(hosts: list[Host], subnets: dict[str, dict[IPv4Network, Nic]]) -> Members:
+def _listed(hosts: list[Host], subnets: dict[str, dict[Subnet, Nic]]) -> Members:
     return {
         host.name: nic
         for host in hosts
@@ -123,11 +149,11 @@ def _listed(hosts: list[Host], subnets: dict[str, dict[IPv4Network, Nic]]) -> Me
     }
 
 
-def _route_interface(facts: HostFacts, address: IPv4Address) -> str | None:
+def _route_interface(facts: HostFacts, address: IPv4Address | IPv6Address) -> str | None:
     matches = [
         (destination.prefixlen, -route.metric, route.interface)
         for route in facts.routes
-        if address in (destination := IPv4Network(route.destination))
+        if address in (destination := ip_network(route.destination))
     ]
     return max(matches, key=lambda match: match[:2])[2] if matches else None
 

@@ -33,8 +33,10 @@ def identify(listed: dict[HostEntry, Host], left_out: list[HostEntry]) -> dict[s
     claims = Counter(
         name for entry, host in distinct.values() for name in {entry.label, host.hostname}
     )
-    for _, host in distinct.values():
-        if host.hostname and claims[host.hostname] == 1:
+    for entry, host in distinct.values():
+        if entry.node:  # a pod's hostname may be its own name or its node's
+            host.name = f"{entry.name}@{entry.node}"
+        elif host.hostname and claims[host.hostname] == 1:
             host.name = host.hostname
     return {entry.label: host for entry, host in distinct.values()}
 

@@ -4,11 +4,13 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping
-from ipaddress import IPv4Interface
+from ipaddress import ip_interface
+from pathlib import PurePosixPath
 
 from gpucheck.model.facts import Host
 from gpucheck.model.options import Options
 from gpucheck.model.plan import HostPlan, Plan
+from gpucheck.planner.candidates import version_of
 
 # In place of ssh, mpirun prints each daemon's command after this word; that host's agent runs it.
 DAEMON_REQUEST = "gpucheck-start-daemon"
@@ -50,6 +52,8 @@ def launch_command(
     }
     if len(plan.hosts) > 1:  # Open MPI 5 refuses to be told loopback
         settings[interface_setting] = plan.hosts[0].interface
+        untested = 4 if version_of(plan.hosts[0].address) == 6 else 6
+        settings[f"oob_tcp_disable_ipv{untested}_family"] = "1"
     for name, value in settings.items():
         command += [flag, name, value]
     has_twins = len({host.hostname for host in plan.hosts}) < len(plan.hosts)
@@ -75,13 +79,20 @@ def launch_command(
         if crowding[facts.boot_id] > facts.cpu_count:
             env["OMPI_MCA_mpi_yield_when_idle"] = "1"
         program = [
-            options.python,
+            facts.software.python if hosts[host.name].copied_from else options.python,
             "-P",
             "-m",
             f"gpucheck.runtime.{'rank.shim' if is_users_job else 'rank'}",
         ]
-        contexts.append(_context(host.address, host.ranks, env, program))
+        contexts.append(_context(mpirun_name(host, plan), host.ranks, env, program))
     return command + _joined(contexts)
+
+
+def mpirun_name(host: HostPlan, plan: Plan) -> str:
+    """Name a host for -H, which cuts an IPv6 address at its colon. mpirun never dials the name."""
+    if version_of(host.address) == 4:
+        return host.address
+    return "localhost" if host is plan.hosts[0] else f"ipv6-{host.address.replace(':', '-')}"
 
 
 def may_use_rdma(plan: Plan, hosts: Mapping[str, Host]) -> bool:
@@ -95,12 +106,19 @@ def _transports(has_twins: bool) -> dict[str, str]:
     return {"pml": "ob1", "btl": "self,vader,tcp"}
 
 
-def daemon_command(requested: str, head: HostPlan, host: HostPlan) -> list[str]:
+def daemon_command(
+    requested: str, head: HostPlan, host: HostPlan, hosts: Mapping[str, Host]
+) -> list[str]:
     """Rewrite the daemon's command, which mpirun meant for ssh, so that `host` can run it."""
     # mpirun hands every daemon its own interface name, which another host may not have.
     adapted = requested.replace(
         f'_if_include "{head.interface}"', f"_if_include {shlex.quote(host.interface)}"
     )
+    # It also names its own folder, and a copy of gpucheck lies elsewhere.
+    head_mpi, mpi = (hosts[end.name].known.software.mpi for end in (head, host))
+    assert head_mpi and mpi
+    head_prefix, prefix = (str(PurePosixPath(m.mpirun).parents[1]) for m in (head_mpi, mpi))
+    adapted = re.sub(rf"{re.escape(head_prefix)}(?![\w.-])", lambda _: prefix, adapted)
     # With exec, the agent sees how the daemon itself ended.
     return ["sh", "-c", re.sub(r"[^\s;]*(?:orted|prted) ", r"exec \g<0>", adapted, count=1)]
 
@@ -132,7 +150,7 @@ def nccl_tests_command(plan: Plan, hosts: list[Host], options: Options) -> str |
         visible = host.env["CUDA_VISIBLE_DEVICES"].split(",")[: plan.uniform_gpus]
         env = host.env | {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
         del env["GLOO_SOCKET_IFNAME"]
-        contexts.append(_context(host.host, 1, env, program))
+        contexts.append(_context(host.hostname if ":" in host.host else host.host, 1, env, program))
     return shell_lines(command + _joined(contexts))
 
 
@@ -148,7 +166,7 @@ def daemon_network(plan: Plan, members: list[Host]) -> str | None:
     if len({host.interface for host in plan.hosts}) == 1:
         return plan.hosts[0].interface
     addresses = [
-        [IPv4Interface(address) for nic in host.known.nics for address in nic.addresses]
+        [ip_interface(a) for nic in host.known.nics for a in (*nic.addresses, *nic.ipv6_addresses)]
         for host in members
     ]
     subnet = next(nic.network for nic in addresses[0] if str(nic.ip) == plan.hosts[0].address)

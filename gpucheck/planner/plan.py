@@ -8,6 +8,7 @@ from gpucheck.model.findings import Finding, worst_first
 from gpucheck.model.network import Endpoint
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Exclusion, HostPlan, Plan
+from gpucheck.planner.candidates import version_of
 from gpucheck.planner.devices import choose_backend, gpu_capacity, usable_gpus
 from gpucheck.planner.rdma import rdma_env
 
@@ -82,12 +83,14 @@ def _rank_count(host: Host, gpus: list[Gpu], options: Options) -> int:
 
 
 def _network_env(endpoints: list[Endpoint]) -> dict[str, str]:
+    is_ipv6 = version_of(endpoints[0].address) == 6
     return {
         # Without the leading =, eth1 would match eth10 too.
         "NCCL_SOCKET_IFNAME": "=" + ",".join(endpoint.interface for endpoint in endpoints),
-        "NCCL_SOCKET_FAMILY": "AF_INET",
+        "NCCL_SOCKET_FAMILY": "AF_INET6" if is_ipv6 else "AF_INET",
         "GLOO_SOCKET_IFNAME": endpoints[0].interface,
         "OMPI_MCA_btl_tcp_if_include": endpoints[0].interface,
+        "OMPI_MCA_btl_tcp_disable_family": "4" if is_ipv6 else "6",  # which was not tested
     }
 
 

@@ -1,19 +1,24 @@
 """The NICs that --interface or NCCL_SOCKET_IFNAME select on each host."""
 
-from ipaddress import IPv4Network
+from ipaddress import ip_network
 
 from gpucheck.model.facts import Host, Nic
 from gpucheck.model.network import InterfaceChoice, Network
 from gpucheck.planner.candidates import as_network, preferred_nic, primary, selectable_nics
 
 
-def chosen_nics(choice: InterfaceChoice, host: Host) -> list[Nic]:
-    nics = selectable_nics(host.known)
+def chosen_nics(choice: InterfaceChoice, hosts: list[Host]) -> dict[str, list[Nic]]:
+    """Give each host's NICs with their IPv4 addresses, or with IPv6 if that suits more hosts."""
+    both = ({host.name: _nics_of(choice, host, version) for host in hosts} for version in (4, 6))
+    return max(both, key=lambda nics_by_host: sum(map(bool, nics_by_host.values())))
+
+
+def _nics_of(choice: InterfaceChoice, host: Host, ip_version: int) -> list[Nic]:
+    nics = selectable_nics(host.known, ip_version)
     if choice.source == "--interface" and "/" in choice.value:
-        subnet = IPv4Network(choice.value, strict=False)
+        subnet = ip_network(choice.value, strict=False)
         inside = [nic for nic in nics if primary(nic).ip in subnet]
         return [preferred_nic(host, inside)] if inside else []
-
     exact = choice.source == "--interface"
     return [nic for nic in nics if nccl_selects(choice.value, nic.name, exact=exact)]
 

@@ -12,7 +12,9 @@ from gpucheck.probes.kernel_log import read_kernel_log
 _CUDA_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
-def read_host(site_mpirun: str | None, call_timeout_s: float, salt: str) -> HostFacts:
+def read_host(
+    site_mpirun: str | None, call_timeout_s: float, salt: str, *, is_a_copy: bool = False
+) -> HostFacts:
     """Read this host. `salt` is the secret with which the run hides settings' values."""
     driver = nvml.read_driver(call_timeout_s)
     gpus = nvml.read_gpus(range(driver.gpu_count or 0), call_timeout_s)
@@ -30,7 +32,7 @@ def read_host(site_mpirun: str | None, call_timeout_s: float, salt: str) -> Host
         pci_gpus=pci_gpus,
         confined=pci.is_confined(driver, len(pci_gpus or [])),
         cuda_env={name: os.environ[name] for name in _CUDA_VARIABLES if name in os.environ},
-        software=software.read_software(site_mpirun, has_gpus=bool(gpus)),
+        software=software.read_software(site_mpirun, has_gpus=bool(gpus), is_a_copy=is_a_copy),
         nics=nics.read_nics(),
         routes=nics.read_routes(),
         home=os.path.expanduser("~"),  # noqa: PTH111 (Path.home() raises where there is none)

@@ -1,14 +1,18 @@
-"""Network interfaces and the main IPv4 routing table."""
+"""Network interfaces and the routing tables."""
 
 import socket
 import sys
-from ipaddress import IPv4Address, IPv4Interface, IPv4Network
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Network
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from gpucheck.model.facts import Nic, Route
-from gpucheck.probes.sysfs import read_number
+from gpucheck.probes.sysfs import read_number, read_text
+
+_LOCAL_ROUTE = 0x80000000
 
 
 def read_nics() -> list[Nic]:
@@ -24,6 +28,7 @@ def read_nics() -> list[Nic]:
             running={"up", "running"} <= set(stats[name].flags.split(",")),
             mtu=stats[name].mtu,
             speed_mbit_s=_speed_mbit_s(name),
+            ipv6_addresses=_ipv6_addresses(addresses),
         )
         for name, addresses in psutil.net_if_addrs().items()
         if name in stats
@@ -38,6 +43,27 @@ def read_routes() -> list[Route]:
     return [
         Route(str(IPv4Network(f"{address(row[1])}/{address(row[7])}")), row[0], int(row[6]))
         for row in rows
+    ] + _ipv6_routes()
+
+
+def _ipv6_addresses(addresses: Iterable[Any]) -> list[str]:
+    return [
+        f"{ip}/{int(IPv6Address(address.netmask)).bit_count()}"
+        for address in addresses
+        if address.family == socket.AF_INET6
+        and not (ip := IPv6Address(address.address)).is_link_local
+    ]
+
+
+def _ipv6_routes() -> list[Route]:
+    rows = (line.split() for line in read_text(Path("/proc/net/ipv6_route")).splitlines())
+    return [
+        Route(str(destination), row[9], int(row[5], 16))
+        for row in rows
+        if row[9] != "lo"  # the kernel's own entries for what cannot be reached
+        and not int(row[8], 16) & _LOCAL_ROUTE
+        and not (destination := IPv6Network((int(row[0], 16), int(row[1], 16)))).is_link_local
+        and not destination.is_multicast
     ]
 
 

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from gpucheck.model.report import Report
 from gpucheck.model.sweep import Case, Row
+from gpucheck.model.units import format_size
 from gpucheck.render import nccl_tests, rows, summary
 from gpucheck.render.chart import chart
 from gpucheck.render.measured import measured_lines
@@ -28,6 +29,7 @@ class Terminal(Progress):
         self._status = Console(stderr=True, soft_wrap=True)
         self._out = self._status if as_json or self._keeps_stdout_free else Console(soft_wrap=True)
         self._as_json, self._show_launch = as_json, show_launch
+        self._is_copying = False
         self._shown: set[str] = set()
         self._report: Report | None = None
         self._case: Case | None = None  # of the latest row
@@ -42,6 +44,16 @@ class Terminal(Progress):
             self._bar.describe(stage)
         else:
             self.note(stage)
+
+    def copied(self, sent_bytes: int, total_bytes: int) -> None:
+        if not self._is_copying:
+            self.note("copying gpucheck to the hosts that lack it; `gpucheck clean` removes it")
+            self._is_copying = True
+        if self._bar:
+            done = format_size(min(sent_bytes, total_bytes))
+            self._bar.show(
+                f"copying: {done} of {format_size(total_bytes)}", sent_bytes, total_bytes
+            )
 
     def note(self, text: str) -> None:
         self._status.print(line(f"gpucheck: {text}"))

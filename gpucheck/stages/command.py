@@ -1,8 +1,8 @@
 """What every command shares: its agents' lifetime, restarts, Ctrl-C and the report."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,13 +17,29 @@ from gpucheck.stages.pipeline import Pipeline
 from gpucheck.stages.planning import PlanRules
 from gpucheck.stages.progress import SILENT, Progress
 
+if TYPE_CHECKING:
+    from gpucheck.runtime.join.leader import Leader
+
 
 class Outcome(NamedTuple):
     exit_code: int
     may_restart: bool = False  # the job failed, and another launch could do better
 
 
+def on_one_node(
+    name: str, options: Options, progress: Progress, command: Callable[["Leader | None"], Report]
+) -> Report:
+    """Run a command here or, under --join, on node 0 with the help of the others."""
+    if options.join is None:
+        return command(None)
+    from gpucheck.stages.joining import run_joined  # slow to import
+
+    return run_joined(name, options, progress, command)
+
+
 class Command(PlanRules, ABC):
+    name: str
+
     def __init__(self, options: Options, progress: Progress, max_restarts: int = 0) -> None:
         super().__init__(options)
         self.progress, self.max_restarts = progress, max_restarts
@@ -40,9 +56,15 @@ class Command(PlanRules, ABC):
         """Give the findings so far, and the keys of the report that are this command's own."""
 
     def execute(self) -> Report:
-        """Make attempts until one needs no restart. No process is left on any host."""
+        """Run the command. No process is left on any host."""
+        return on_one_node(self.name, self.options, self.progress, self.run_attempts)
+
+    def run_attempts(self, leader: "Leader | None") -> Report:
+        """Make attempts until one needs no restart."""
         while True:
-            with Cluster(self.options, self.progress.stage) as cluster:
+            with Cluster(
+                self.options, self.progress.stage, self.progress.copied, leader
+            ) as cluster:
                 report, may_restart = self._attempt_once(Pipeline(cluster, self))
             if not may_restart or self.restarts == self.max_restarts:
                 return report

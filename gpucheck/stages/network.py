@@ -38,11 +38,15 @@ def settle_network(
 
 
 def _find_best(cluster: Cluster, hosts: list[Host], shared: set[str]) -> NetworkVerdict:
-    networks = []
-    if len(hosts) > 1:
-        networks = candidate_networks(hosts, shared)
-        Survey(cluster, networks).run(compare_speeds=True)
-        hosts = [host for host in hosts if not host.failure]
+    networks: list[Network] = []
+    # IPv6 is tried only where IPv4 leaves a host out, so that a healthy cluster is tested once.
+    for ip_version in (4, 6):
+        if len(hosts) > max([1, *(len(working_hosts(network)) for network in networks)]):
+            candidates = candidate_networks(hosts, shared, ip_version)
+            if candidates:
+                Survey(cluster, candidates).run(compare_speeds=True)
+            networks += candidates
+            hosts = [host for host in hosts if not host.failure]
     if len(hosts) <= 1:
         return NetworkVerdict({host.name: [_LOOPBACK] for host in hosts}, [], [])
 
@@ -68,7 +72,7 @@ def _test_choice(
 ) -> NetworkVerdict:
     if findings := list(check_selection(choice, hosts, shared)):
         return NetworkVerdict({}, [], findings)
-    nics = {host.name: chosen_nics(choice, host) for host in hosts}
+    nics = chosen_nics(choice, hosts)
     networks = []
     if len(hosts) > 1:
         networks = chosen_networks(nics)

@@ -37,7 +37,7 @@ class Pipeline:
         self._tried: set[gpus.GpuId] = set()
 
     def prepare(self) -> None:
-        """Read and check the hosts, test the network, and plan. No GPU is given work."""
+        """Read and check the hosts, test the network, plan, and send what the job needs."""
         self.hosts = self.cluster.connect()
         self.options = self._rules.options_for(self.hosts)
         fit, self._verdicts, self._library_findings = judge_hosts(
@@ -47,6 +47,11 @@ class Pipeline:
         if fit:
             self.network = settle_network(self.cluster, fit, self.options.interface)
             self.add(self.network.findings)
+        has_copies = any(host.copied_from for host in fit) and not self.options.dry_run
+        if self.plan and has_copies and (packages := self._rules.packages(self.plan)):
+            from gpucheck.stages.packages import send_packages  # slow to import
+
+            self.add_failures(send_packages(self.cluster, self.plan, packages))
 
     def try_gpus(self, exercise: Exercise | None = None) -> None:
         """Leave in the plan only the GPUs that have computed and run NCCL."""

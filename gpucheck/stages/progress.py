@@ -14,6 +14,9 @@ class Progress:
     def stage(self, stage: str) -> None:
         """A stage has begun."""
 
+    def copied(self, sent_bytes: int, total_bytes: int) -> None:
+        """More of gpucheck has been copied to the hosts. Any thread may call this."""
+
     def note(self, text: str) -> None:
         """Something has happened that is no finding, such as a restart."""
 

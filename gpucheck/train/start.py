@@ -65,11 +65,13 @@ def _placed(options: Options, placement: Placement, has_python_flag: bool) -> Op
         return replace(entry, user=entry.user or placement.ssh_user)
 
     hosts = options.hosts or placement.hosts
+    key = ["-i", placement.ssh_key] if placement.ssh_key else []
     return replace(
         options,
         hosts=list(map(with_user, hosts)) if hosts else None,
         python=options.python if has_python_flag else placement.python or options.python,
-        ssh_key=placement.ssh_key,
+        copies=options.copies and not placement.python,
+        route=replace(options.route, ssh_flags=[*options.route.ssh_flags, *key]),
         setup_commands=placement.setup_commands,
         computes_on_gpus=True,
     )

@@ -83,8 +83,8 @@ def test_unusable_libraries_get_the_install_command_and_exclude_nothing(changes,
     assert "/src/gpucheck[cuda12]" in finding.fix
 
 
-def test_an_install_from_git_needs_no_copy():
+def test_an_install_from_git_is_repeated_from_git():
     from_git = Install("1", "git+https://example.org/gpucheck@abc")
     command = install_gpucheck(host(), "/venv/bin/python", from_git, "cuda12")
-    assert command.startswith("ssh a ")
+    assert ", or: ssh a " in command
     assert "gpucheck[cuda12] @ git+https://example.org/gpucheck@abc" in command

@@ -70,7 +70,7 @@ def test_two_ranks_on_one_gpu(tmp_path, collective):
     python.chmod(0o755)
     options = Options(python=str(python), gpus_per_host=1, env={"NCCL_IB_DISABLE": "1"})
     events = []
-    with Cluster(options, Mock()) as cluster:
+    with Cluster(options, Mock(), Mock()) as cluster:
         pipeline = Pipeline(cluster, PlanRules(options))
         pipeline.prepare()
         pipeline.try_gpus()

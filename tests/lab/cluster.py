@@ -7,6 +7,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import sysconfig
 import time
 import uuid
 import zlib
@@ -32,7 +33,7 @@ class Lab:
         self.folder = Path(os.environ["LAB_DIR"])
         self.hosts = os.environ["LAB_HOSTS"].split()
         self.hostfile = Path(os.environ["LAB_HOSTFILE"])
-        self.flags = []
+        self.host_flags, self.flags = ["--hostfile", self.hostfile], []
         self._earlier_pids = set(psutil.pids())
         self._admin_mark = self.folder / "changed-by-admin"
 
@@ -165,11 +166,41 @@ class Lab:
         wrapper.chmod(0o755)
         return wrapper
 
-    def start(self, *arguments, env=None, as_json=True):
-        flags = ["--hostfile", self.hostfile, *self.flags, *["--json"] * as_json]
+    def home_of(self, host):
+        return self._host_file(host, "home")
+
+    def hide_install(self, host, *, keep_python=False, home_of=None):
+        """Leaves the host no gpucheck and no Python, and a home that is its own or `home_of`'s."""
+        home = self.home_of(home_of or host)
+        home.mkdir(exist_ok=True)
+        folders, programs = [sys.prefix, running.REPOSITORY / "gpucheck"], []
+        if not keep_python:
+            folders += [sysconfig.get_path("stdlib")]
+            on_path = ("/usr/bin", "/usr/local/bin", Path(sys.executable).resolve().parent)
+            programs = {p.resolve() for folder in on_path for p in Path(folder).glob("python*")}
+        mounts = [f"mount --bind /dev/null {program}" for program in programs]
+        mounts += [f"mount -t tmpfs hidden {folder}" for folder in folders]
+        self.admin(host, "; ".join([*mounts, f"mount --bind {home} {self.folder}/home"]))
+
+    def replace_sshd_with_nsenter(self):
+        """Ends every sshd, and gives a command that runs a program on a host, as `docker exec`."""
+        for host in self.hosts:
+            self.admin(host, f"sleep 600 >/dev/null 2>&1 & echo $! >/run/lab/{host}.pid")
+        for process in psutil.process_iter(["name"]):  # the lab has its own process table
+            if process.info["name"].startswith("sshd"):
+                process.terminate()
+        self._earlier_pids = set(psutil.pids())
+        script = self.folder / "bin" / "enter"
+        enter = 'nsenter --target "$(cat /run/lab/$host.pid)" --net --uts --mount'
+        script.write_text(f'#!/bin/sh\nhost=$1; shift\nexec {enter} "$@"\n')
+        script.chmod(0o755)
+        return script
+
+    def start(self, *arguments, env=None, as_json=True, program=running.GPUCHECK):
+        flags = [*self.host_flags, *self.flags, *["--json"] * as_json]
         flags += ["--env", running.YIELDING, "--env", f"LD_PRELOAD={self.folder}/lib/libnap.so"]
         end = arguments.index("--") if "--" in arguments else len(arguments)
-        return running.start(*arguments[:end], *flags, *arguments[end:], env=env)
+        return running.start(*arguments[:end], *flags, *arguments[end:], env=env, program=program)
 
     def run(self, *arguments, **settings):
         return running.finish(self.start(*arguments, **settings))

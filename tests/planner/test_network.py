@@ -16,7 +16,7 @@ def names(count):
 
 
 def candidates(hosts):
-    networks = candidate_networks(hosts, shared_addresses(hosts))
+    networks = candidate_networks(hosts, shared_addresses(hosts), 4)
     return sorted([end.interface for end in network.endpoints.values()] for network in networks)
 
 
@@ -138,7 +138,9 @@ def test_the_choice(listed_trials, other_trials, broken, winner):
 )
 def test_the_users_choice_follows_nccls_grammar(source, value, selected):
     node = host(nics={"lo": "127.0.0.1/8", "eth10": "198.51.100.1/24", "eth1": "192.0.2.1/24"})
-    assert [nic.name for nic in chosen_nics(InterfaceChoice(source, value), node)] == selected
+    assert [
+        nic.name for nic in chosen_nics(InterfaceChoice(source, value), [node])[node.name]
+    ] == selected
 
 
 def test_an_overlay_that_the_hostfile_uses_is_a_candidate():

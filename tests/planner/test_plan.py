@@ -106,7 +106,8 @@ def test_the_nccl_tests_line_avoids_values_that_crash_open_mpi_5(extra_nic, expe
 
 
 def test_an_interface_name_cannot_become_shell():
-    head, other = plan_for([host("a"), host("b")]).hosts
+    hosts = {name: host(name) for name in "ab"}
+    head, other = plan_for([*hosts.values()]).hosts
     requested = 'A=1;export A;/v/prted --prtemca prte_if_include "eth0"'
-    script = daemon_command(requested, head, replace(other, interface="$(id)"))[-1]
+    script = daemon_command(requested, head, replace(other, interface="$(id)"), hosts)[-1]
     assert script == "A=1;export A;exec /v/prted --prtemca prte_if_include '$(id)'"

@@ -13,7 +13,7 @@ def test_a_late_reply_does_not_answer_the_next_request(monkeypatch):
     def interrupt(timeout_s):
         raise KeyboardInterrupt
 
-    with Cluster(options(python=sys.executable), lambda stage: None) as cluster:
+    with Cluster(options(python=sys.executable), lambda stage: None, lambda *_: None) as cluster:
         (host,) = cluster.connect()
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(cluster, "receive", interrupt)

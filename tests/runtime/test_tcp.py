@@ -8,7 +8,7 @@ TOKEN = "a" * 32
 
 @pytest.fixture
 def listening():
-    tester = TcpTester(TOKEN, "server")
+    tester = TcpTester(TOKEN, "server", lambda: None)
     ((address, port),) = tester.listen(["127.0.0.1"]).items()
     yield tester, address, port
     tester.stop_listening()
@@ -24,10 +24,16 @@ def listening():
 )
 def test_only_the_right_host_with_the_right_token_counts(listening, token, label, outcome):
     _, address, port = listening
-    assert TcpTester(token, "client").dial(Peer(label, address, port), 5).outcome == outcome
+    assert (
+        TcpTester(token, "client", lambda: None).dial(Peer(label, address, port), 5).outcome
+        == outcome
+    )
 
 
 def test_nothing_listens_after_the_test(listening):
     tester, address, port = listening
     tester.stop_listening()
-    assert TcpTester(TOKEN, "client").dial(Peer("server", address, port), 5).outcome == "refused"
+    assert (
+        TcpTester(TOKEN, "client", lambda: None).dial(Peer("server", address, port), 5).outcome
+        == "refused"
+    )

@@ -6,18 +6,18 @@ import shlex
 import shutil
 import socket
 import struct
-import subprocess
 import threading
 import time
 
 import pytest
 
-from gpucheck.checks.fixes import install_gpucheck, on_host
+from gpucheck.checks.fixes import on_host
 from gpucheck.checks.host.contact import check_contact
 from gpucheck.checks.slurm import nodes_to_exclude
 from gpucheck.model.facts import ContactFailure, Host
 from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.install import Install
+from gpucheck.model.options import Route
 from gpucheck.model.slurm import Allocation
 from gpucheck.runtime.launcher.transports import choose_transport
 from tests.builders import options
@@ -69,7 +69,6 @@ def test_ssh_says_why_it_failed(stderr, kind, fix):
     [
         ("srun: error: Task launch for StepId=7.0 failed on node x", "host-unreachable", "node2"),
         ("srun: error: Unable to create step for job 7: Invalid gres", "host-unreachable", None),
-        ("slurmstepd: error: execve(): /venv/bin/python: No such", "gpucheck-missing", "node2"),
         ("srun: error: node2: task 0: Exited with exit code 1", "agent-failure", "node2"),
     ],
 )
@@ -81,23 +80,16 @@ def test_srun_says_why_it_failed(stderr, cause, excluded):
 
 def test_a_fix_reaches_the_host_as_gpucheck_did():
     entry = HostEntry("node2", user="me", port=2201)
-    with_key = choose_transport(entry, options(ssh_key="/k"), is_this_host=False)
+    with_key = choose_transport(
+        entry, options(route=Route(ssh_flags=["-i", "/k"])), is_this_host=False
+    )
     here = choose_transport(HostEntry("node2"), options(), is_this_host=True)
     hosts = [Host(host="node2", name="node2", access=way.access) for way in (with_key, SRUN, here)]
     assert [on_host(host, "dmesg | tail") for host in hosts] == [
-        "ssh -i /k -p 2201 me@node2 'dmesg | tail'",
+        "ssh -l me -p 2201 -i /k me@node2 'dmesg | tail'",
         "srun -w node2 -N1 -n1 sh -c 'dmesg | tail'",
         "dmesg | tail",
     ]
-    installs = [install_gpucheck(host, "/venv/bin/python", INSTALL, None) for host in hosts]
-    assert [command.split()[0] for command in installs] == ["rsync", "srun", "/venv/bin/python"]
-    assert "/src/gpucheck -e 'ssh -i /k -p 2201' me@node2:/ && ssh " in installs[0]
-
-
-def test_ssh_keeps_the_programs_words():
-    words = ["printf", "%s|", "two words", "$HOME; 'x'"]
-    printed = subprocess.check_output(["sh", "-c", SSH.command(words)[-1]], text=True)
-    assert printed == "two words|$HOME; 'x'|"
 
 
 @contextlib.contextmanager

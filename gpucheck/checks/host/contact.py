@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import PurePosixPath
 
+from gpucheck.checks import copying
 from gpucheck.checks.fixes import cuda_extra, install_gpucheck, on_host
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import SETUP_FAILED_STATUS, ContactFailure, Host
@@ -12,6 +13,7 @@ from gpucheck.model.install import Install
 
 _NOT_EXECUTABLE_STATUSES = (126, 127)
 _SYSTEM_PREFIXES = (".", "/", "/usr", "/usr/local")  # no place to make a venv
+_CAUSES = copying.CAUSES | {"login-failed": Cause.SSH_FAILURE}
 _NOT_INSTALLED = re.compile("No module named|Unknown option: -P")
 
 
@@ -67,15 +69,18 @@ def _diagnose_start(
     if failure.exit_status == SETUP_FAILED_STATUS:
         fix = "Make it work in a non-interactive bash there, or take it out of the config"
         return Cause.SETUP_FAILED, "one of setup_commands failed", fix
+    if (error := failure.transport_error) and not failure.greeted_as:
+        attempts = f" (tried {failure.attempts} times)" if failure.attempts > 1 else ""
+        return _CAUSES.get(error.kind, Cause.HOST_UNREACHABLE), error.summary + attempts, error.fix
     if failure.greeted_as:
         return (
             Cause.GPUCHECK_VERSION_MISMATCH,
             f"it has gpucheck {failure.greeted_as}; this host has {install.build}",
             install_gpucheck(host, python, install, extra),
         )
-    no_python = failure.exit_status in _NOT_EXECUTABLE_STATUSES or failure.kind == "no-program"
+    no_python = failure.exit_status in _NOT_EXECUTABLE_STATUSES
     if no_python and str(PurePosixPath(python).parent.parent) in _SYSTEM_PREFIXES:
-        fix = "Install gpucheck in a venv at one path on every host, and run it from there"
+        fix = "Let gpucheck copy itself, by dropping --python and --no-copy"
         return Cause.GPUCHECK_MISSING, f"{python} is not there", fix
     if no_python or any(map(_NOT_INSTALLED.search, failure.stderr)):
         return (
@@ -83,10 +88,6 @@ def _diagnose_start(
             f"{python} is not there" if no_python else f"gpucheck is not installed for {python}",
             install_gpucheck(host, python, install, extra, make_venv=no_python),
         )
-    if error := failure.transport_error:
-        cause = Cause.SSH_FAILURE if error.kind == "login-failed" else Cause.HOST_UNREACHABLE
-        attempts = f" (tried {failure.attempts} times)" if failure.attempts > 1 else ""
-        return cause, error.summary + attempts, error.fix
     return (
         Cause.AGENT_FAILURE,
         f"no agent answered within {failure.silent_s:g} s of starting it"

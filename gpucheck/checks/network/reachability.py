@@ -7,12 +7,12 @@ from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, Status
 from gpucheck.model.network import Network, PathTest
-from gpucheck.planner.candidates import holds, primary, selectable_nics
+from gpucheck.planner.candidates import holds, nic_at, primary, selectable_nics
 from gpucheck.planner.network import listed_on
 from gpucheck.planner.paths import working_hosts
 
 _EVIDENCE_LINES = 4
-_IP_AND_ICMP_HEADER_BYTES = 28
+_IP_AND_ICMP_HEADER_BYTES = {4: 28, 6: 48}
 
 
 def check_networks(
@@ -96,10 +96,9 @@ def check_routes(network: Network, hosts: list[Host]) -> Iterator[Finding]:
         if host.name not in detours:
             continue
         planned = network.endpoints[host.name]
-        nics = {nic.name: nic for nic in host.known.nics}
-        taken = next((nic for nic in nics.values() if holds(nic, detours[host.name])), None)
+        taken = next((nic for nic in host.known.nics if holds(nic, detours[host.name])), None)
         if taken and taken.name != planned.interface:
-            subnet = primary(nics[planned.interface]).network
+            subnet = primary(nic_at(host, planned)).network
             route = f"{subnet} dev {planned.interface} src {planned.address}"
             yield Finding(
                 Cause.ROUTE_MISMATCH,
@@ -113,7 +112,8 @@ def check_routes(network: Network, hosts: list[Host]) -> Iterator[Finding]:
 
 
 def describe_nics(host: Host) -> str:
-    nics = (f"{nic.name} {nic.addresses[0]}" for nic in selectable_nics(host.known))
+    both = (*selectable_nics(host.known, 4), *selectable_nics(host.known, 6))
+    nics = (f"{nic.name} {nic.addresses[0]}" for nic in both if nic.addresses != ["::1/128"])
     return f"{host.name} has {', '.join(nics)}"
 
 
@@ -124,9 +124,9 @@ def _no_network(networks: list[Network], hosts: list[Host]) -> Finding:
         Cause.NETWORK_UNREACHABLE,
         "fail",
         [host.name for host in hosts],
-        "the hosts have no IPv4 subnet or route in common",
+        "the hosts have no subnet or route in common",
         [describe_nics(host) for host in hosts[:_EVIDENCE_LINES]],
-        "Give each host its own IPv4 address on a network that the others reach",
+        "Give each host its own address on a network that the others reach",
     )
 
 
@@ -145,12 +145,12 @@ def _absent_hosts(network: Network, hosts: list[Host]) -> Iterator[Finding]:
 
 
 def _diagnose(host: Host, network: Network, tests: list[PathTest]) -> tuple[Cause, str, str]:
-    interface = network.endpoints[host.name].interface
-    nic = next(nic for nic in host.known.nics if nic.name == interface)
+    nic = nic_at(host, network.endpoints[host.name])
+    ip_version = primary(nic).version
     peer = next(end.address for name, end in network.endpoints.items() if name != host.name)
     outcomes = {test.outcome for test in tests}
     if "stalled" in outcomes:
-        ping = f"ping -c 1 -M do -s {nic.mtu - _IP_AND_ICMP_HEADER_BYTES} {peer}"
+        ping = f"ping -c 1 -M do -s {nic.mtu - _IP_AND_ICMP_HEADER_BYTES[ip_version]} {peer}"
         return (
             Cause.MTU_MISMATCH,
             f"small packets arrive but full-size ones (MTU {nic.mtu}) are dropped",
@@ -158,7 +158,8 @@ def _diagnose(host: Host, network: Network, tests: list[PathTest]) -> tuple[Caus
         )
     # Some TCP gets through, ssh's included, so the link is up and something filters.
     if outcomes & {"ok", "refused"} or holds(nic, host.known.ssh_address):
-        rule = f"sudo iptables -I INPUT -p tcp -s {primary(nic).network} -j ACCEPT"
+        iptables = "ip6tables" if ip_version == 6 else "iptables"
+        rule = f"sudo {iptables} -I INPUT -p tcp -s {primary(nic).network} -j ACCEPT"
         return (
             Cause.PORT_BLOCKED,
             "TCP connections between hosts are blocked",

@@ -24,13 +24,13 @@ def check_selection(
 ) -> Iterator[Finding]:
     """Refuse a choice that selects no NIC, or an address that no peer could reach."""
     fix = _let_gpucheck_choose(choice)
-    selected = {host.name: chosen_nics(choice, host) for host in hosts}
+    selected = chosen_nics(choice, hosts)
     if lacking := [host for host in hosts if not selected[host.name]]:
         yield Finding(
             Cause.INTERFACE_NOT_FOUND,
             "fail",
             [host.name for host in lacking],
-            f"{choice} matches no running interface with an IPv4 address",
+            f"{choice} matches no running interface with an IP address",
             [describe_nics(host) for host in lacking[:4]],
             fix,
         )

@@ -12,20 +12,23 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from gpucheck.model.facts import HostFacts
+from gpucheck.probes.build import build_id
 from gpucheck.probes.host import read_host
 from gpucheck.probes.isolation.channel import Channel
 from gpucheck.probes.isolation.process_tree import kill_descendants
 from gpucheck.probes.isolation.processes import adopt_orphans, fork
-from gpucheck.probes.software import build_id
+from gpucheck.runtime.agent.cache import copied_env
 from gpucheck.runtime.agent.tcp import TcpTester, free_port
 from gpucheck.runtime.protocol import messages
 from gpucheck.runtime.protocol.errors import describe
 
 # What only a job needs is imported late: a large cluster's probe is mostly agents starting.
 if TYPE_CHECKING:
+    from gpucheck.runtime.agent.layers import LayerStore
     from gpucheck.runtime.agent.local_job import LocalJob
 
 T = TypeVar("T")
@@ -43,13 +46,18 @@ class Agent:
         self._launcher: Channel[messages.ToAgent]
         self._launcher = Channel(sys.stdin.buffer, messages.ToAgent, self._output)
         self._jobs: dict[int, LocalJob] = {}
+        self._layers: LayerStore | None = None
+        if env := copied_env():
+            from gpucheck.runtime.agent import layers
+
+            self._layers = layers.LayerStore(env)
 
     def serve(self) -> None:
         self._output.write(b"\n" + messages.GREETING + build_id().encode() + b"\n")
         self._output.flush()
         begin = next(self._from_launcher(_BEGIN_TIMEOUT_S))
         assert isinstance(begin, messages.Begin)
-        self._tcp = TcpTester(begin.token, begin.name)
+        self._tcp = TcpTester(begin.token, begin.name, self._archive)
 
         _, probe = fork(partial(_send_facts, begin), sends=HostFacts)  # before any thread exists
         for ending in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
@@ -58,13 +66,19 @@ class Agent:
             signal.signal(notice, lambda *_: None)
         self._start(partial(self._offer_facts, probe))
         self._start(self._beat)
+        if self._layers:
+            self._start(self._layers.keep_marked)
         for message in self._from_launcher(_PATIENCE_SHARE * begin.call_timeout_s):
-            if not isinstance(message, messages.Heartbeat):
+            if isinstance(message, messages.LayerPart) and self._layers:
+                self._layers.write(message)  # in this thread, so that the parts stay in order
+            elif not isinstance(message, messages.Heartbeat):
                 self._start(partial(self._handle, message))
 
     def leave(self, status: int) -> NoReturn:
         try:
             self._end_jobs()
+            if self._layers:
+                self._layers.close()
         finally:
             os._exit(status)
 
@@ -126,6 +140,10 @@ class Agent:
                 }
             case messages.PutFile(job_id, part):
                 self._jobs[job_id].store(part)
+            case messages.LinkLayers(names) if self._layers:
+                return self._layers.link(names)
+            case messages.InstallLayer(name, sha256, peer) if self._layers:
+                return self._layers.install(name, sha256, self._tcp.fetch(peer) if peer else None)
             case messages.FindPort():
                 return messages.FreePort(free_port())
             case messages.EndJobs():
@@ -155,6 +173,9 @@ class Agent:
             for job_id, job in self._jobs.items():
                 self._send_for(job_id, messages.Suspended(job.stopped_ranks()))
 
+    def _archive(self) -> Path | None:
+        return self._layers.archive if self._layers else None
+
     def _start(self, task: Callable[[], object]) -> None:
         threading.Thread(target=task, daemon=True).start()
 
@@ -173,7 +194,11 @@ def _reap() -> bool:
 
 
 def _send_facts(begin: messages.Begin, agent: Channel[None]) -> None:
-    agent.send(read_host(begin.site_mpirun, begin.call_timeout_s, salt=begin.token))
+    agent.send(
+        read_host(
+            begin.site_mpirun, begin.call_timeout_s, begin.token, is_a_copy=bool(copied_env())
+        )
+    )
 
 
 def _all_at_once(tasks: Iterable[Callable[[], T]]) -> list[T]:

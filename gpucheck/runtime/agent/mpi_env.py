@@ -1,10 +1,13 @@
 """The environment of mpirun, its daemons and the ranks, cleared of what would break the plan."""
 
+import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 # With a scheduler's variables, mpirun would start daemons itself.
 _SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "SGE_", "PE_HOSTFILE")
+_FOR_REACHING_HOSTS = re.compile("(OMPI|PRTE)_MCA_(plm|orte_rsh)")  # the launcher has read these
 # Not those of a task or a step, which describe the agent and would mislead a framework.
 _JOB_WIDE = ("SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_ARRAY_", "SLURM_SUBMIT_", "SLURM_CONF")
 
@@ -16,7 +19,8 @@ def mpi_env(
         name: value
         for name, value in inherited.items()
         if not name.startswith(_SCHEDULER_PREFIXES)
-        and not name.endswith(("_if_exclude", "_if_include"))
+        and not name.endswith(("_if_exclude", "_if_include", "_default_hostfile"))
+        and not _FOR_REACHING_HOSTS.match(name)
     }
     # An interface exclusion in a parameter file, beside our inclusion, is an error. Open MPI 5
     # reads the user's file whatever it is told, so only ranks get the real home folder.
@@ -33,4 +37,12 @@ def mpi_env(
 def users_env(inherited: Mapping[str, str]) -> dict[str, str | None]:
     """Give back what `mpi_env` removed and the user's job needs. None means unset."""
     job_wide = {name: value for name, value in inherited.items() if name.startswith(_JOB_WIDE)}
-    return {**job_wide, "HOME": inherited.get("HOME"), "TMPDIR": inherited.get("TMPDIR")}
+    # A Python that gpucheck sent has its own libraries on this path.
+    folders = inherited.get("LD_LIBRARY_PATH", "").split(":")
+    library_path = ":".join(folder for folder in folders if folder != f"{sys.prefix}/libraries")
+    return {
+        **job_wide,
+        **({} if library_path == ":".join(folders) else {"LD_LIBRARY_PATH": library_path or None}),
+        "HOME": inherited.get("HOME"),
+        "TMPDIR": inherited.get("TMPDIR"),
+    }

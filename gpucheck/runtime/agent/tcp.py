@@ -6,26 +6,32 @@ import random
 import socket
 import threading
 import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from gpucheck.model.units import KIB, MIB
 from gpucheck.runtime.protocol.messages import DialResult, Peer
 
-_ECHO, _STREAM = b"e", b"s"
+_ECHO, _STREAM, _ARCHIVE = b"e", b"s", b"a"
 _FULL_SIZE_BYTES = 64 * KIB  # several packets at any Ethernet MTU, and one at InfiniBand's largest
 _SERVE_TIMEOUT_S = 10.0
 
 
 class TcpTester:
-    def __init__(self, token: str, label: str) -> None:
+    def __init__(self, token: str, label: str, archive: Callable[[], Path | None]) -> None:
+        """`archive` gives the layer that this host may pass on to its peers."""
+        self._archive = archive
         self._token, self._label = token.encode(), label.encode()
         self._listeners: list[socket.socket] = []
 
     def listen(self, addresses: list[str]) -> dict[str, int]:
-        listeners = [socket.create_server((address, 0)) for address in addresses]
+        listeners = [
+            socket.create_server((address, 0), family=_family(address)) for address in addresses
+        ]
         self._listeners += listeners
         for listener in listeners:
             threading.Thread(target=self._accept, args=[listener], daemon=True).start()
-        return dict(listener.getsockname() for listener in listeners)
+        return dict(listener.getsockname()[:2] for listener in listeners)
 
     def stop_listening(self) -> None:
         while self._listeners:
@@ -59,10 +65,14 @@ class TcpTester:
             return received_bytes * 8 / (time.monotonic() - start) / 1e9
         return 0.0
 
+    def fetch(self, peer: Peer) -> Iterator[bytes]:
+        with self._open(peer, _ARCHIVE, _SERVE_TIMEOUT_S) as link:
+            yield from iter(lambda: link.recv(MIB), b"")
+
     def _open(self, peer: Peer, mode: bytes, timeout_s: float) -> socket.socket:
         # Not bound to a source address: like NCCL, it goes where the routes send it.
         with contextlib.ExitStack() as on_failure:
-            link = on_failure.enter_context(socket.socket())
+            link = on_failure.enter_context(socket.socket(_family(peer.address)))
             link.settimeout(timeout_s)
             link.connect((peer.address, peer.port))
             link.sendall(self._token + mode)
@@ -88,9 +98,18 @@ class TcpTester:
             if opening.endswith(_ECHO):
                 link.sendall(_receive(link, _FULL_SIZE_BYTES))
                 return
+            if opening.endswith(_ARCHIVE):
+                if path := self._archive():
+                    with path.open("rb") as archive:
+                        link.sendfile(archive)
+                return
             block = bytes(MIB)
             while True:  # until the peer hangs up
                 link.sendall(block)
+
+
+def _family(address: str) -> int:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def _receive(link: socket.socket, size_bytes: int) -> bytes:

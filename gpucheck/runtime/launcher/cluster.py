@@ -5,11 +5,13 @@ import os
 import queue
 import resource
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -18,8 +20,13 @@ from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.options import Options
 from gpucheck.planner.identity import identify
 from gpucheck.runtime.launcher.connection import Connection
+from gpucheck.runtime.launcher.copying.copier import Copier
 from gpucheck.runtime.launcher.job_log import LogFile
+from gpucheck.runtime.launcher.transports import choose_transport
 from gpucheck.runtime.protocol import messages
+
+if TYPE_CHECKING:
+    from gpucheck.runtime.join.leader import Leader
 
 M = TypeVar("M", bound=messages.Message)
 Incoming = messages.FromAgent | ContactFailure
@@ -33,7 +40,13 @@ _STARTING_AT_ONCE = max(32, 8 * (os.cpu_count() or 1))
 
 
 class Cluster:
-    def __init__(self, options: Options, on_stage: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        on_stage: Callable[[str], None],
+        on_copy: Callable[[int, int], None],
+        leader: "Leader | None" = None,
+    ) -> None:
         self.hosts: list[Host] = []
         self.by_name: dict[str, Host] = {}
         self.stage = "starting"
@@ -41,9 +54,11 @@ class Cluster:
         self.log_file, self.first_dial_s = LogFile(), options.first_dial_s
         self._on_stage = on_stage
         self._entries = options.hosts or [HostEntry("localhost")]
+        self.copier = Copier(on_copy)
+        choose = partial(choose_transport, options=options, leader=leader)
         token = secrets.token_hex(16)
         self._connections = {
-            entry.label: Connection(entry, options, token)
+            entry.label: Connection(entry, options, token, self.copier, choose)
             for entry in self._entries
             if entry.slots != 0
         }
@@ -93,6 +108,8 @@ class Cluster:
                 slots=entry.slots,
                 local=connection.transport.is_local,
                 access=connection.transport.access,
+                copied_from=sys.executable if connection.runs_a_copy else None,
+                sent_bytes=connection.sent_bytes,
                 listed_address=connection.local_address or (facts.ssh_address if facts else None),
                 facts=facts,
                 failure=failure,
@@ -103,6 +120,24 @@ class Cluster:
         self._names = {label: host.name for label, host in by_label.items()}
         self._labels = {name: label for label, name in self._names.items()}
         return self.hosts
+
+    def clean(self) -> list[tuple[Host, str]]:
+        """Remove gpucheck's copies from every host, and give each host with the outcome."""
+        _allow_open_files(_FILES_PER_HOST * len(self._connections) + 256)
+        self.begin("cleaning the hosts")
+
+        def clean(connection: Connection) -> tuple[Host, str]:
+            outcome, entry = connection.clean(), connection.entry
+            connection.hang_up()
+            host = Host(host=entry.name, name=entry.label, access=connection.transport.access)
+            return (
+                (host, outcome)
+                if isinstance(outcome, str)
+                else (replace(host, failure=outcome), "")
+            )
+
+        with ThreadPoolExecutor(_STARTING_AT_ONCE) as pool:
+            return list(pool.map(clean, self._connections.values()))
 
     def begin(self, stage: str) -> None:
         self.stage, self.owed = stage, []
@@ -165,6 +200,7 @@ class Cluster:
                     replies[name] = message.reply
                 del owed[name]
                 deadline = time.monotonic() + timeout_s
+            deadline = max(deadline, self.copier.last_progress + timeout_s)
         for name in owed:
             self.give_up_on(name, timeout_s)
         self.owed = []
@@ -187,7 +223,7 @@ class Cluster:
         # In a thread, so that a blocked stdout (a pager) does not make the agents give up.
         while not self._closing.wait(messages.HEARTBEAT_S):
             for connection in self._connections.values():
-                connection.send(messages.Heartbeat())
+                connection.send(messages.Heartbeat(), unless_busy=True)
 
 
 def _allow_open_files(needed: int) -> None:

@@ -1,5 +1,6 @@
 """Holds a job's output, and keeps it in a file if the job fails."""
 
+import contextlib
 import os
 import tempfile
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 
 _LINES_AT_EACH_END = 5000
 _LONGEST_LINE = 2000
+_KEPT_S = 30 * 86_400
 
 
 class JobLog:
@@ -46,9 +48,17 @@ class LogFile:
         if self.path is None:
             folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
             (folder := folder / "gpucheck").mkdir(parents=True, exist_ok=True)
+            _prune(folder)
             handle, self.path = tempfile.mkstemp(".log", time.strftime("%Y%m%d-%H%M%S-"), folder)
             os.close(handle)
         with Path(self.path).open("ab") as file:
             file.write(text)
         first_line, self._lines = self._lines + 1, self._lines + text.count(b"\n")
         return first_line
+
+
+def _prune(folder: Path) -> None:
+    for log in folder.glob("*.log"):
+        with contextlib.suppress(FileNotFoundError):
+            if log.stat().st_mtime < time.time() - _KEPT_S:
+                log.unlink()

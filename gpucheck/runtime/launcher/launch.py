@@ -18,6 +18,7 @@ from gpucheck.planner.mpirun import (
     DAEMON_REQUEST,
     daemon_command,
     launch_command,
+    mpirun_name,
     ranks_by_kernel,
 )
 from gpucheck.runtime.launcher.cluster import Cluster
@@ -88,7 +89,7 @@ class Launch:
         self.fault: JobFault | None = None  # stays None if a host was lost: see its `failure`
         self.files: list[Path] = []  # for the first host, before anything starts
         self._cluster, self._work, self._on_event = cluster, work, on_event
-        self._awaiting_daemon = {host.address: host for host in plan.hosts[1:]}
+        self._awaiting_daemon = {mpirun_name(host, plan): host for host in plan.hosts[1:]}
         self._output: deque[str] = deque(maxlen=_OUTPUT_LINES)
         self._log = JobLog()
         self._ranks_started = self._in_box = False
@@ -202,6 +203,6 @@ class Launch:
         # Once per host: ranks start only after every daemon has, so no rank's output gets here.
         if word != DAEMON_REQUEST or not (host := self._awaiting_daemon.pop(address, None)):
             return False
-        daemon = daemon_command(command, self.plan.hosts[0], host)
+        daemon = daemon_command(command, self.plan.hosts[0], host, self._cluster.by_name)
         self._cluster.send(host.name, messages.Spawn(self.id, daemon))
         return True

@@ -21,6 +21,7 @@ class CommonSettings(Struct, kw_only=True, frozen=True, tag_field="mode"):
     model_file: ClassVar[str] = "model.safetensors"
     extra: ClassVar[str] = "train"  # the one that installs `libraries`
     libraries: ClassVar[tuple[str, ...]] = ("torch", "torchvision", "PIL")
+    packages: ClassVar[tuple[str, ...]] = ("torch", "torchvision")  # which have those libraries
     needs_mpi_threads: ClassVar[bool] = False
     path_keys: ClassVar[tuple[str, ...]] = ()
     free_keys: ClassVar[tuple[str, ...]] = ()  # a resumed run may change these

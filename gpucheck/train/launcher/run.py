@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Generic
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic
 
 from msgspec.structs import replace
 
@@ -29,17 +30,23 @@ from gpucheck.train.launcher.launch import TrainLaunch
 from gpucheck.train.launcher.run_folder import RunFolder, find_resumable, make_run_folder
 from gpucheck.train.launcher.worker_plan import with_workers
 
+if TYPE_CHECKING:
+    from gpucheck.runtime.join.leader import Leader
+
+_PACKAGES_OF_EVERY_MODE = ("safetensors", "scikit-learn", "scipy", "pyarrow")
+
 
 class TrainRun(Command, Generic[SettingsT]):
     """A mode subclasses this to add its own rules for the plan, and its own findings."""
 
+    name = "train"
     without_nccl_means = "the GPUs train, but exchange updates over MPI through host memory"
 
     def __init__(self, job: TrainJob[SettingsT], progress: Progress) -> None:
         super().__init__(job.options, progress, job.max_restarts)
         self.settings, self.training = job.config.settings, job.config.new_record()
         self._job, self._blame = job, Blame()
-        self._resumed = find_resumable(job.resume, self.settings) if job.resume else None
+        self._resumed: Path | None = None
         self._folder: RunFolder | None = None
         self._command: list[str] | None = None
         self._launches: list[TrainLaunch] = []
@@ -57,11 +64,13 @@ class TrainRun(Command, Generic[SettingsT]):
         summary = f"{self.without_nccl_means}: {fault.summary}"
         return Finding(Cause.NCCL_UNUSED, "warn", fault.hosts, summary, fault.evidence, fault.fix)
 
-    def execute(self) -> Report:
+    def run_attempts(self, leader: "Leader | None") -> Report:
+        if self._job.resume:
+            self._resumed = find_resumable(self._job.resume, self.settings)
         if description := self._job.config.describe():
             self.progress.note(description)
         try:
-            report = super().execute()
+            report = super().run_attempts(leader)
         finally:
             if self._folder:
                 self._folder.close()
@@ -104,12 +113,15 @@ class TrainRun(Command, Generic[SettingsT]):
     def describe(self, pipeline: Pipeline) -> Report:
         launch = self._launches[-1] if self._launches else None
         return Report(
-            command="train",
+            command=self.name,
             job=None if launch is None else "pass" if launch.has_trained else "fail",
             findings=pipeline.findings + ([launch.stopped] if launch and launch.stopped else []),
             launch=self._command,
             training=self.training,
         )
+
+    def packages(self, plan: Plan) -> list[str]:
+        return [*super().packages(plan), *_PACKAGES_OF_EVERY_MODE, *self.settings.packages]
 
     def failures(self) -> list[Finding]:
         return self._blame.findings

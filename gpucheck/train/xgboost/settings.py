@@ -12,6 +12,7 @@ class XgboostSettings(SiteSettings, kw_only=True, frozen=True, tag="xgboost"):
     model_file: ClassVar = "model.json"
     extra: ClassVar = "xgboost"
     libraries: ClassVar = ("xgboost",)
+    packages: ClassVar = ("xgboost", "xgboost-cpu", "xgboost-cu12", "xgboost-cu13")
 
     rounds: Count = 10
     threads: Threads | None = None  # None: an equal share of the host's cores

@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import os
 import socket
 import threading
 from functools import cache
@@ -10,22 +11,28 @@ import psutil
 
 from gpucheck.model.facts import Access
 from gpucheck.model.hostfile import HostEntry
-from gpucheck.runtime.launcher.transports.base import Transport
+from gpucheck.model.join import TOKEN_VARIABLE
+from gpucheck.runtime.launcher.transports.base import CommandTransport
 
 _LOOKUP_TIMEOUT_S = 1.0
 _LOOPBACK = "127.0.0.1"
 
 
-class Local(Transport):
+class Local(CommandTransport):
     access = Access("local")
     is_local = True
 
     def command(self, program: list[str]) -> list[str]:
         return program
 
+    def env(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+
 
 def local_address(entry: HostEntry) -> str | None:
     """Return the address of this host that `entry` stands for, or None if it is another host."""
+    if entry.node_rank is not None:  # its name is only a label
+        return None if entry.node_rank else _LOOPBACK
     if entry.port not in (None, 22) or (entry.user and entry.user != getpass.getuser()):
         return None
     address = _resolve(entry.name)
@@ -41,7 +48,8 @@ def _resolve(name: str) -> str | None:
 
     def look_up() -> None:
         with contextlib.suppress(OSError, UnicodeError):
-            found.append(socket.gethostbyname(name))
+            addresses = (str(info[4][0]) for info in socket.getaddrinfo(name, None))
+            found.append(min(addresses, key=lambda address: ":" in address))
 
     # In a thread, since a dead name server must not hold up an alias that only ssh knows.
     lookup = threading.Thread(target=look_up, daemon=True)

@@ -6,13 +6,13 @@ import shlex
 
 from gpucheck.model.facts import Access, TransportError
 from gpucheck.model.slurm import Allocation, step_command, step_env
-from gpucheck.runtime.launcher.transports.base import Transport
+from gpucheck.runtime.launcher.transports.base import CommandTransport
 
 # Not "srun: error: node2: task 0: ...", which only repeats how the program ended.
 _SRUN_ERROR = re.compile(r"srun: error: (?!\S+: task \d)")
 
 
-class Srun(Transport):
+class Srun(CommandTransport):
     def __init__(self, allocation: Allocation, node: str, *, is_this_host: bool) -> None:
         self._allocation, self._node, self._is_this_host = allocation, node, is_this_host
         self.access = Access("srun", ["srun", "-w", node, "-N1", "-n1", "sh", "-c"])
@@ -24,8 +24,6 @@ class Srun(Transport):
         return step_env(os.environ, is_this_host=self._is_this_host)
 
     def diagnose(self, exit_status: int | None, stderr: str) -> TransportError | None:
-        if "execve(): " in stderr:
-            return TransportError("no-program")
         if not _SRUN_ERROR.search(stderr):
             return None
         return TransportError(

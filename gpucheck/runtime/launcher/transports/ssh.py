@@ -6,12 +6,12 @@ import shlex
 
 from gpucheck.model.facts import Access, TransportError
 from gpucheck.model.hostfile import HostEntry
-from gpucheck.runtime.launcher.transports.base import Transport
+from gpucheck.runtime.launcher.transports.base import CommandTransport
 
-_OPTIONS = (
+_DEFAULTS = ("-o", "ConnectTimeout=6")
+_FIXED = (
     *("-T", "-x"),
     *("-o", "BatchMode=yes"),
-    *("-o", "ConnectTimeout=6"),
     *("-o", "RemoteCommand=none"),
     *("-o", "ClearAllForwardings=yes"),
 )
@@ -25,18 +25,21 @@ _ACCOUNT_BARRED = re.compile("Access denied|account has expired|System is bootin
 _DROPPED = re.compile("_exchange_identification|banner exchange|Connection (reset|closed) by")
 
 
-class Ssh(Transport):
-    def __init__(self, entry: HostEntry, key_file: str | None) -> None:
+def is_dropped(stderr: str) -> bool:
+    """Whether a server closed the connection before the login, as a busy one does."""
+    return bool(_DROPPED.search(stderr)) and not _ACCOUNT_BARRED.search(stderr)
+
+
+class Ssh(CommandTransport):
+    def __init__(self, entry: HostEntry, flags: list[str]) -> None:
         self._login = f"{entry.user}@{entry.name}" if entry.user else entry.name
-        self._flags = ["-i", key_file] if key_file else []
-        self._flags += ["-p", str(entry.port)] if entry.port else []
-        shell = ["-e", shlex.join(["ssh", *self._flags])] if self._flags else []
-        self.access = Access(
-            "ssh", ["ssh", *self._flags, self._login], [*shell, f"{self._login}:/"]
-        )
+        # ssh takes the first value that it is given, and a host's own line is the most exact.
+        self._flags = ["-l", entry.user] if entry.user and flags else []
+        self._flags += [*(["-p", str(entry.port)] if entry.port else []), *flags]
+        self.access = Access("ssh", ["ssh", *self._flags, self._login])
 
     def command(self, program: list[str]) -> list[str]:
-        return ["ssh", *_OPTIONS, *self._flags, self._login, f"exec {shlex.join(program)}"]
+        return ["ssh", *_FIXED, *self._flags, *_DEFAULTS, self._login, "exec", *program]
 
     def env(self) -> dict[str, str]:
         return os.environ | {"SSH_ASKPASS_REQUIRE": "never"}
@@ -55,7 +58,7 @@ class Ssh(Transport):
             fix = f"Check the name, the host's power and its sshd until this works: {log_in}"
             return TransportError("unreachable", "ssh could not connect", fix)
         # Last, because any failure behind a jump host also ends in a dropped connection.
-        if _DROPPED.search(stderr) and not _ACCOUNT_BARRED.search(stderr):
+        if is_dropped(stderr):
             fix = f"Check sshd's load, MaxStartups and any ban, until this works: {log_in}"
             return TransportError("busy", "sshd dropped the connection before the login", fix)
         return TransportError("login-failed", "ssh could not log in", f"Make this work: {log_in}")

@@ -96,6 +96,23 @@ class TellRanks(Message):
     signal: int  # 0: start
 
 
+class LinkLayers(Message):
+    names: list[str]
+
+
+class LayerPart(Message):
+    """The next piece of a layer's archive."""
+
+    data: bytes
+    is_first: bool
+
+
+class InstallLayer(Message):
+    name: str
+    sha256: str
+    peer: Peer | None = None  # which has the archive; None if the launcher has sent it
+
+
 class FindPort(Message):
     pass
 
@@ -115,10 +132,12 @@ Request = (
     | ReadAgain
     | ExpectRanks
     | PutFile
+    | LinkLayers
+    | InstallLayer
     | FindPort
     | EndJobs
 )
-Order = Heartbeat | Spawn | TellRanks  # these get no reply
+Order = Heartbeat | Spawn | TellRanks | LayerPart  # these get no reply
 
 
 class Asked(Message):
@@ -173,6 +192,18 @@ class ReadAgainReply(Message):
     error: str = ""
 
 
+class Linked(Message):
+    lacking: list[str]
+    cache_id: str
+    glibc: tuple[int, ...] = ()
+    free_bytes: int = 0
+    error: str = ""
+
+
+class Installed(Message):
+    error: str = ""
+
+
 class FreePort(Message):
     port: int
 
@@ -186,7 +217,8 @@ class FromJob(Message):
     event: JobEvent
 
 
-Reply = Facts | Listening | Dialled | Speed | Tried | Copied | ReadAgainReply | FreePort | Done
+_TestReply = Listening | Dialled | Speed | Tried | Copied | ReadAgainReply
+Reply = Facts | _TestReply | Linked | Installed | FreePort | Done
 
 
 class Answered(Message):

@@ -1,0 +1,28 @@
+"""What can keep gpucheck from copying itself to a host."""
+
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import TransportError
+from gpucheck.model.findings import Finding
+from gpucheck.model.layers import Glibc
+from gpucheck.model.units import dotted
+
+CAUSES = {"incompatible": Cause.HOST_INCOMPATIBLE, "copy-failed": Cause.COPY_FAILED}
+
+
+def incompatible(why: str) -> TransportError:
+    summary = f"this install cannot run there: {why}"
+    return TransportError("incompatible", summary, Cause.HOST_INCOMPATIBLE.about.fix)
+
+
+def old_glibc(present: Glibc, needed: Glibc) -> TransportError:
+    has = f"glibc {dotted(present)}" if present else "no glibc"
+    return incompatible(f"it has {has}, and this install needs glibc {dotted(needed)}")
+
+
+def copy_failed(why: str) -> TransportError:
+    return TransportError("copy-failed", why, Cause.COPY_FAILED.about.fix)
+
+
+def leave_out(name: str, error: TransportError, *evidence: str) -> Finding:
+    cause = CAUSES[error.kind]
+    return Finding(cause, "fail", [name], error.summary, [*evidence], error.fix, left_out=[name])

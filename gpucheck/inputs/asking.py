@@ -1,0 +1,23 @@
+"""Runs a scheduler's or a launcher's own command, to read what it prints."""
+
+import subprocess
+
+_TIMEOUT_S = 30
+
+
+def output_of(*command: str) -> str:
+    """Raise OSError with the reason if the command fails."""
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_TIMEOUT_S,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"{command[0]} did not answer in {_TIMEOUT_S} s") from None
+    if done.returncode:
+        raise OSError(done.stderr.strip()[-500:] or f"{command[0]} failed")
+    return done.stdout

@@ -1,0 +1,71 @@
+"""The node's rank, the number of nodes and the leader, from the flags or from the platform."""
+
+import os
+import re
+
+import msgspec
+
+from gpucheck.inputs.environment import first_set
+from gpucheck.model.errors import InputError
+from gpucheck.model.hostnames import MAX_HOSTS
+from gpucheck.model.join import TOKEN_VARIABLE, Join
+
+# Not MASTER_PORT: a torchrun that starts next on a quicker node must not reach gpucheck.
+_DEFAULT_PORT = 29411
+_SHORTEST_TOKEN = 16
+_WAIT_PER_TIMEOUT = 10
+_LEADER = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", re.ASCII)
+# The first that is set counts. RANK and WORLD_SIZE are last, as they may count processes.
+_RANKS = ("SKYPILOT_NODE_RANK", "PET_NODE_RANK", "NODE_RANK", "JOB_COMPLETION_INDEX", "RANK")
+_COUNTS = ("SKYPILOT_NUM_NODES", "PET_NNODES", "NNODES", "WORLD_SIZE")
+_LEADERS = ("SKYPILOT_NODE_IPS", "PET_MASTER_ADDR", "MASTER_ADDR")
+
+
+def read_join(
+    node_rank: int | None, nnodes: int | None, leader: str | None, timeout_s: float
+) -> Join:
+    if len(os.environ.get(TOKEN_VARIABLE, "").strip()) < _SHORTEST_TOKEN:
+        raise InputError(
+            f"--join needs a secret of {_SHORTEST_TOKEN} characters or more in {TOKEN_VARIABLE}, "
+            "the same on every node. Make one with: openssl rand -hex 16"
+        )
+    if "LOCAL_RANK" in os.environ and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+        raise InputError("--join runs once on each node, so start it before torchrun, not under it")
+    platform_rank, platform_count, platform_leader = _sagemaker() or (None, None, None)
+    rank = _number("--node-rank", node_rank, platform_rank, _RANKS)
+    count = _number("--nnodes", nnodes, platform_count, _COUNTS)
+    if not 0 <= rank < count <= MAX_HOSTS:
+        raise InputError(f"--join: node rank {rank} does not fit {count} nodes; ranks count from 0")
+    address = (
+        leader or platform_leader or first_set(_LEADERS)[1] or ("localhost" if count == 1 else "")
+    )
+    if not address.strip():
+        raise InputError(f"--join needs --leader, or one of {', '.join(_LEADERS)}")
+    first = address.split()[0]
+    is_bare_ipv6 = first.count(":") > 1 and "[" not in first
+    match = _LEADER.fullmatch(f"[{first}]" if is_bare_ipv6 else first)
+    if not match or not 0 < (port := int(match[3] or _DEFAULT_PORT)) < 65536:
+        raise InputError(f"--join: the leader {first[:80]!a} is not HOST or HOST:PORT")
+    return Join(rank, count, match[1] or match[2], port, _WAIT_PER_TIMEOUT * timeout_s)
+
+
+def _sagemaker() -> tuple[int, int, str] | None:
+    if not (listed := os.environ.get("SM_HOSTS")):
+        return None
+    try:
+        hosts = sorted(msgspec.json.decode(listed, type=list[str]))
+        return hosts.index(os.environ.get("SM_CURRENT_HOST", "")), len(hosts), hosts[0]
+    except (ValueError, msgspec.DecodeError):
+        raise InputError("--join: SM_HOSTS is not a JSON list with SM_CURRENT_HOST in it") from None
+
+
+def _number(flag: str, given: int | None, from_platform: int | None, names: tuple[str, ...]) -> int:
+    for number in (given, from_platform):
+        if number is not None:
+            return number
+    name, text = first_set(names)
+    if not name:
+        raise InputError(f"--join needs {flag}, or one of {', '.join(names)}")
+    if not re.fullmatch("[0-9]{1,9}", text.strip()):
+        raise InputError(f"--join: {name}={text[:80]!a} is not one number; give {flag}")
+    return int(text)

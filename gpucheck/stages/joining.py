@@ -1,0 +1,48 @@
+"""Under --join, runs a command on node 0 alone, and gives every node its report."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from gpucheck.model.causes import Cause
+from gpucheck.model.errors import InputError
+from gpucheck.model.findings import Finding
+from gpucheck.model.join import Join, node_label
+from gpucheck.model.options import Options
+from gpucheck.model.report import EXIT_FAILED, Report
+from gpucheck.runtime.join.follower import follow
+from gpucheck.runtime.join.leader import Leader
+from gpucheck.runtime.join.link import Refused, Verdict
+from gpucheck.stages.progress import Progress
+
+_LEAST_PATIENCE_S = 30.0
+
+
+def run_joined(
+    name: str, options: Options, progress: Progress, command: Callable[[Leader], Report]
+) -> Report:
+    join, patience_s = options.join, max(_LEAST_PATIENCE_S, options.timeout_s)
+    assert join is not None
+    if join.node_rank:
+        return _follow(name, join, patience_s, progress)
+    with Leader(join, patience_s) as leader:
+        try:
+            leader.gather(progress.stage)
+            report = command(leader)
+        except InputError as error:
+            leader.tell_all(Refused(str(error)))
+            raise
+        leader.tell_all(Verdict(msgspec.json.encode(report)))
+        return report
+
+
+def _follow(name: str, join: Join, patience_s: float, progress: Progress) -> Report:
+    progress.stage(f"working for node 0, at {join.leader} port {join.port}")
+    try:
+        return msgspec.json.decode(follow(join, patience_s), type=Report)
+    except (OSError, msgspec.DecodeError) as error:
+        summary = f"node 0, at {join.leader} port {join.port}, gave no verdict"
+        fix = "See what gpucheck printed there, and that this node can reach that port"
+        evidence = [str(error) or f"it was silent for {patience_s:g} s"]
+        lost = Finding(Cause.HOST_UNREACHABLE, "fail", [node_label(0)], summary, evidence, fix)
+        return Report(command=name).concluded(EXIT_FAILED, [lost])
