@@ -17,7 +17,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 def parse_commands(text):
     """Gives each gpucheck command of the text to click, which refuses a wrong flag or value."""
-    lines = re.findall(r"(?:^ *|\$ |\| |scripts/)gpucheck ([^|>\n]*)", text, re.M)
+    lines = re.findall(r"(?:^ *|\$ |\| |scripts/)gpucheck ([^|>&\n]*)", text, re.M)
     for name, *words in (shlex.split(line, comments=True) for line in lines):
         gpucheck.commands[name].make_context(name, words, click.Context(gpucheck))
     return len(lines)
