@@ -139,7 +139,7 @@ class Cause(StrEnum):
         "copy-failed", CONTACT, "gpucheck could not be copied to the host",
         """The host has no private folder with enough room where programs may run, or a layer could
         not be unpacked there. The evidence says what was tried.""",
-        "Free some space there, or name another folder with --env XDG_CACHE_HOME=/scratch/me",
+        "Run `gpucheck clean`, free some space, or use --env XDG_CACHE_HOME=/scratch/me",
     )
     CACHE_CLEANED = About(
         "cache-cleaned", CONTACT, "gpucheck's files were removed from the host",

@@ -39,10 +39,13 @@ def run_joined(
 def _follow(name: str, join: Join, patience_s: float, progress: Progress) -> Report:
     progress.stage(f"working for node 0, at {join.leader} port {join.port}")
     try:
-        return msgspec.json.decode(follow(join, patience_s), type=Report)
+        report = msgspec.json.decode(follow(join, patience_s), type=Report)
     except (OSError, msgspec.DecodeError) as error:
         summary = f"node 0, at {join.leader} port {join.port}, gave no verdict"
         fix = "See what gpucheck printed there, and that this node can reach that port"
         evidence = [str(error) or f"it was silent for {patience_s:g} s"]
         lost = Finding(Cause.HOST_UNREACHABLE, "fail", [node_label(0)], summary, evidence, fix)
         return Report(command=name).concluded(EXIT_FAILED, [lost])
+    if report.command != name:  # a probe's pass must not stand for a preflight's
+        raise InputError(f"--join: node 0 ran {report.command}, and not {name}; run one command")
+    return report

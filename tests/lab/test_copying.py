@@ -206,3 +206,15 @@ def test_clean_spares_a_copy_that_a_job_is_using(lab):
     job.terminate()
     running.finish(job)
     assert (lab.run("clean").problems, cache_of(lab, "node2").exists()) == (set(), False)
+
+
+def test_a_damaged_copy_is_named_and_cleaning_mends_it(lab):
+    lab.hide_install("node2", keep_python=True)
+    put_on_path(lab, "node2", "getconf", "exit 127")  # as in an image that lacks it
+    assert lab.run("probe").exit_code == 0
+    next(cache_of(lab, "node2").glob("envs/*/lib/*/site-packages/msgspec/structs.py")).unlink()
+    assert lab.run("probe").finding("copy-failed")["fix"] == "gpucheck clean --hosts node2"
+    assert (lab.run("clean").exit_code, lab.run("probe").exit_code) == (0, 0)
+
+    elsewhere = lab.home_of("node2") / "scratch"
+    assert sent(lab.run("probe", "--env", f"XDG_CACHE_HOME={elsewhere}"))["node2"] > 0

@@ -109,3 +109,11 @@ def test_a_node_that_dies_ends_the_others_and_leaves_nothing(lab, killed):
     lost = ("host-lost", "node2") if killed else ("host-unreachable", "node-rank-0")
     assert (result.exit_code, result.problems) == (1, {lost})
     lab.assert_no_process()
+
+
+@pytest.mark.lab("plain", hosts=2)
+def test_the_pass_of_another_command_does_not_count(lab):
+    leader, follower = Nodes(lab, "probe").start("node1"), Nodes(lab, "preflight").start("node2")
+    assert running.finish(leader).exit_code == 0
+    result = running.finish(follower)
+    assert (result.exit_code, "node 0 ran probe" in result.stderr) == (2, True)

@@ -78,6 +78,9 @@ def _diagnose_start(
             f"it has gpucheck {failure.greeted_as}; this host has {install.build}",
             install_gpucheck(host, python, install, extra),
         )
+    if host.copied_from and failure.exit_status:
+        summary = "the copy of gpucheck does not start there; some of its files may have gone"
+        return Cause.COPY_FAILED, summary, f"gpucheck clean --hosts {shlex.quote(host.host)}"
     no_python = failure.exit_status in _NOT_EXECUTABLE_STATUSES
     if no_python and str(PurePosixPath(python).parent.parent) in _SYSTEM_PREFIXES:
         fix = "Let gpucheck copy itself, by dropping --python and --no-copy"

@@ -48,14 +48,20 @@ start_if_cached() { # ENVIRONMENT PLACE
 }
 
 start_or_describe() { # ENVIRONMENT PYTHON ABI
-    each_cache start_if_cached "$1"
+    # A folder that the user has named comes before a copy that an earlier run left elsewhere.
+    if [ -n "$XDG_CACHE_HOME" ]; then
+        start_if_cached "$1" "$XDG_CACHE_HOME/gpucheck"
+    else
+        each_cache start_if_cached "$1"
+    fi
     gc_python=
     for gc_name in "$2" python3; do
         gc_found=$("$gc_name" -I -c 'import bz2, ctypes, lzma, os, sqlite3, ssl, sys, sysconfig
 assert sysconfig.get_config_var("SOABI") == sys.argv[1]
 print(os.path.realpath(sys.executable))' "$3" </dev/null 2>/dev/null) && gc_python=$gc_found && break
     done
-    say "$(uname -sm)|$(getconf GNU_LIBC_VERSION 2>/dev/null)|${gc_python:+yes}|$(command -v gzip)"
+    gc_libc=$(getconf GNU_LIBC_VERSION 2>/dev/null || [ $? != 127 ] || echo unknown)
+    say "$(uname -sm)|$gc_libc|${gc_python:+yes}|$(command -v gzip)"
 }
 
 make_cache() { # KIB ID PLACE
@@ -91,6 +97,7 @@ unpack() { # LAYER ID BYTES FILTER. The archive follows once this has answered.
     say ready
     # cat takes what is left after a failure, which the shell must never read as commands.
     head -c "$3" | { $4 | (cd "$gc_work/$1" && tar -xf -); cat >/dev/null; }
+    [ -e "$gc_cache/layers/$1/complete" ] || rm -rf "${gc_cache:?}/layers/$1" # a purge damaged it
     # If another run has been quicker, mv refuses to replace its folder.
     [ -e "$gc_work/$1/complete" ] && mv "$gc_work/$1" "$gc_cache/layers/" 2>/dev/null
     rm -rf "$gc_work"

@@ -58,7 +58,7 @@ class Copier:
         python, packages = self._layers(with_python=not has_python)
         layers = python + packages
         needed, present = max((layer.glibc for layer in layers), default=()), parse_glibc(libc)
-        if present < needed:
+        if present < needed and libc != "unknown":  # a small image has no getconf
             raise CopyError(old_glibc(present, needed))
 
         room_kib = _ROOM_PER_BYTE * sum(layer.size_bytes for layer in layers) // KIB
