@@ -11,11 +11,13 @@ __all__ = [
     "UnfitError",
     "benchmark",
     "clean",
+    "diff",
     "explain",
     "preflight",
     "probe",
     "require_fit",
     "run",
+    "topo",
     "train",
 ]
 
@@ -23,11 +25,13 @@ TYPE_CHECKING = False  # type checkers know the name, and importing typing takes
 if TYPE_CHECKING:
     from gpucheck.commands.benchmark import benchmark
     from gpucheck.commands.clean import clean
+    from gpucheck.commands.diff import diff
     from gpucheck.commands.explain import explain
     from gpucheck.commands.preflight import preflight
     from gpucheck.commands.probe import probe
     from gpucheck.commands.require_fit import UnfitError, require_fit
     from gpucheck.commands.run import run
+    from gpucheck.commands.topo import topo
     from gpucheck.commands.train import train
     from gpucheck.model.errors import InputError
     from gpucheck.model.findings import Finding

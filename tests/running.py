@@ -23,6 +23,7 @@ repeated_on_mpi_4 = pytest.mark.parametrize(
 YIELDING = "OMPI_MCA_mpi_yield_when_idle"
 _TEST_ENV = {"GITHUB_ACTIONS": "", YIELDING: "1", "OPENBLAS_NUM_THREADS": "1"}
 _TEST_ENV["XDG_STATE_HOME"] = str(REPOSITORY / ".cache" / "state")
+_TEST_ENV["XDG_CONFIG_HOME"] = str(REPOSITORY / ".cache" / "config")
 
 
 @dataclass

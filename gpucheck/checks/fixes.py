@@ -7,6 +7,7 @@ from gpucheck.model.facts import Host, HostFacts
 from gpucheck.model.install import Install
 
 CUDA13_LOWEST_CAPABILITY = (7, 5)
+EFA_PLUGIN_FIX = "Install aws-ofi-nccl, and put the folder of its libnccl-net.so on LD_LIBRARY_PATH"
 
 
 def cuda_extra(facts: HostFacts) -> str | None:

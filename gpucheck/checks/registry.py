@@ -7,6 +7,7 @@ from gpucheck.checks.host import (
     drift,
     driver,
     expectations,
+    fabric,
     gpu_health,
     gpu_peers,
     gpus,
@@ -33,7 +34,7 @@ OF_EACH_HOST: tuple[Check[[Host, Options]], ...] = (
     expectations.check_expectations,
     software.check_mpi,
     system.check_debug_variables,
-    system.check_fabric,
+    fabric.check_fabric,
 )
 ACROSS_HOSTS: tuple[Check[[list[Host], Options]], ...] = (
     driver.check_gpu_presence,
@@ -45,7 +46,10 @@ ACROSS_HOSTS: tuple[Check[[list[Host], Options]], ...] = (
     gpu_peers.check_nvlinks,
     drift.check_drift,
     rdma.check_rdma,
+    rdma.check_net_plugin,
+    fabric.check_imex,
 )
+ON_FACTS = {check.name for check in OF_EACH_HOST} | {check.name for check in ACROSS_HOSTS}
 
 
 def _job_coverage(host: Host, run: Run) -> Status:
@@ -58,7 +62,7 @@ def _of_topic(topic: str) -> set[Cause]:
     return {cause for cause in Cause if cause.about.topic == topic}
 
 
-_SLOWNESS = {Cause.SLOW_HOST, Cause.SLOW_LINK, Cause.SLOW_NETWORK}
+_SLOWNESS = {Cause.PACKET_LOSS, Cause.SLOW_HOST, Cause.SLOW_LINK, Cause.SLOW_NETWORK}
 CONTACT: Check[[]] = Check(
     "contact",
     "gpucheck starts on the host, and stays in contact with it until the end.",

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from gpucheck.checks.check import Run
 from gpucheck.checks.peers import cards
-from gpucheck.checks.registry import ACROSS_HOSTS, CHECKS, CONTACT, JOB, OF_EACH_HOST
+from gpucheck.checks.registry import CHECKS, CONTACT, JOB, ON_FACTS
 from gpucheck.model.causes import REQUEST
 from gpucheck.model.findings import Finding, Status, worst
 from gpucheck.model.options import Options
@@ -13,7 +13,6 @@ from gpucheck.planner.devices import choose_backend, usable_gpus
 from gpucheck.planner.paths import working_hosts
 
 _CHECK_OF_CAUSE = {cause: check.name for check in CHECKS for cause in check.causes}
-_ON_FACTS = {check.name for check in OF_EACH_HOST} | {check.name for check in ACROSS_HOSTS}
 
 
 def check_statuses(report: Report, options: Options) -> dict[str, dict[str, Status]]:
@@ -59,7 +58,7 @@ def _run_of(report: Report, options: Options) -> Run:
         read=read,
         uses_nccl=choose_backend(read, options) == "nccl",
         gpu_models=Counter(gpu.name for _, gpu in cards(read)),
-        fit=set(usable_gpus(read, (found for found in findings if found.check in _ON_FACTS))),
+        fit=set(usable_gpus(read, (found for found in findings if found.check in ON_FACTS))),
         connected={name for network in report.networks for name in working_hosts(network)},
         timed={name for names in timed if len(names) > 2 for name in names},
         planned={host.name for host in report.plan.hosts} if report.plan else set(),

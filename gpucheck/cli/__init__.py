@@ -9,11 +9,14 @@ import click
 from gpucheck import __version__
 from gpucheck.cli.benchmark import benchmark_commands
 from gpucheck.cli.clean import clean
+from gpucheck.cli.diff import diff
 from gpucheck.cli.explain import explain
 from gpucheck.cli.preflight import preflight
 from gpucheck.cli.probe import probe
 from gpucheck.cli.report import report
 from gpucheck.cli.run import run
+from gpucheck.cli.settings import CommandWithSettings
+from gpucheck.cli.topo import topo
 from gpucheck.cli.train import train
 from gpucheck.model.errors import InputError
 from gpucheck.render.streams import OutputClosedError, guard_streams, stdout_error
@@ -23,7 +26,18 @@ _EXIT_BAD_INPUT, _EXIT_INTERRUPTED = 2, 130  # model.report has them too, but is
 
 
 @click.group(
-    commands=[probe, preflight, run, explain, report, train, clean, *benchmark_commands()],
+    commands=[
+        probe,
+        topo,
+        preflight,
+        run,
+        explain,
+        report,
+        diff,
+        train,
+        clean,
+        *benchmark_commands(),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 could not be judged.",
 )
@@ -68,18 +82,20 @@ def _run() -> int:
 
 def _refuse(error: click.ClickException) -> None:
     error.show()
-    command, wants_json = sys.argv[1:2], "--json" in takewhile("--".__ne__, sys.argv)
-    if command != ["preflight"] and not wants_json:
+    name, flags = "".join(sys.argv[1:2]), {}
+    if isinstance(command := gpucheck.commands.get(name), CommandWithSettings):
+        leniently = {"resilient_parsing": True, "ignore_unknown_options": True}
+        flags = command.make_context(name, sys.argv[2:], None, **leniently).params
+    wants_json = flags.get("as_json") or "--json" in takewhile("--".__ne__, sys.argv)
+    if name != "preflight" and not wants_json:
         return
     from gpucheck.cli.running import bad_input_report
     from gpucheck.render.document import to_json
 
-    report = bad_input_report(command[0], error.format_message())
-    if command == ["preflight"]:  # or the files of an earlier pass would stand for this run
+    report = bad_input_report(name, error.format_message())
+    if name == "preflight":  # or the files of an earlier pass would stand for this run
         from gpucheck.cli.outputs import Outputs
 
-        leniently = {"resilient_parsing": True, "ignore_unknown_options": True}
-        flags = preflight.make_context("preflight", sys.argv[2:], None, **leniently).params
         Outputs(flags, inputs=[flags["hostfile"], flags["policy"]]).write(report)
     if wants_json:
         click.echo(to_json(report))

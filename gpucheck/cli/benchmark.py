@@ -8,6 +8,7 @@ import click
 
 from gpucheck.cli.benchmark_options import benchmark_options
 from gpucheck.cli.cluster_options import cluster_options
+from gpucheck.cli.settings import CommandWithSettings
 from gpucheck.collectives.table import COLLECTIVES, Collective
 from gpucheck.model.errors import InputError
 
@@ -19,6 +20,7 @@ def benchmark_commands() -> list[click.Command]:
 def _command(collective: Collective) -> click.Command:
     @click.command(
         collective.name,
+        cls=CommandWithSettings,
         short_help=collective.description,
         help=f"""\b
         Example:

@@ -5,9 +5,12 @@ from typing import Any
 import click
 
 from gpucheck.cli.cluster_options import host_options
+from gpucheck.cli.settings import CommandWithSettings
 
 
-@click.command(short_help="Remove gpucheck's copies of itself from the hosts.")
+@click.command(
+    cls=CommandWithSettings, short_help="Remove gpucheck's copies of itself from the hosts."
+)
 @host_options
 def clean(**flags: Any) -> int:
     """\b

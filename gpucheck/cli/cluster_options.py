@@ -1,12 +1,29 @@
 """The options of every command that touches hosts."""
 
+import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import click
 
+from gpucheck.cli.settings import SharedOption
+
 F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(readable=False)  # only so that the shell completes it
+
+
+class _Words(click.types.StringParamType):
+    """The values of a repeated option. A variable holds several, quoted as in a shell."""
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        try:
+            return [rv] if rv.lstrip().startswith("-") else shlex.split(rv)  # as in "-J bastion"
+        except ValueError as error:
+            raise click.UsageError(f"a GPUCHECK_ variable is not quoted well: {error}") from None
+
+
+_option = partial(click.option, cls=SharedOption)
 
 
 def _gpus_per_host(_: click.Context, __: click.Parameter, text: str) -> int | str:
@@ -24,36 +41,37 @@ def seconds(_: click.Context, __: click.Parameter, value: float | None) -> float
 
 
 _HOST_OPTIONS = (
-    click.option(
+    _option(
         "--hostfile",
         metavar="FILE",
         type=PATH,
         help="A file with a host on each line. [default: the scheduler's job, else this host]",
     ),
-    click.option("--hosts", metavar="LIST", help="The hosts, as in a,b:4,node[01-08]."),
-    click.option("--pods", metavar="SELECTOR", help="The Kubernetes pods with these labels."),
-    click.option("--namespace", metavar="NAME", help="The namespace of --pods."),
-    click.option(
+    _option("--hosts", metavar="LIST", help="The hosts, as in a,b:4,node[01-08]."),
+    _option("--pods", metavar="SELECTOR", help="The Kubernetes pods with these labels."),
+    _option("--namespace", metavar="NAME", help="The namespace of --pods."),
+    _option(
         "--connect",
         metavar="COMMAND",
         help="Reach hosts with this in place of ssh, as in 'docker exec -i {host}'.",
     ),
-    click.option(
+    _option(
         "--ssh-option",
         "ssh_options",
         multiple=True,
+        type=_Words(),
         metavar="OPTION",
         help="Give ssh a setting or a flag, as in User=me or '-J bastion'. It may be repeated.",
     ),
-    click.option(
+    _option(
         "--join",
         is_flag=True,
         help="Run this same command on every node. Node 0 leads, and the others dial it.",
     ),
-    click.option("--node-rank", type=int, metavar="N", help="This node's number, for --join."),
-    click.option("--nnodes", type=int, metavar="N", help="The number of nodes, for --join."),
-    click.option("--leader", metavar="HOST[:PORT]", help="Where node 0 is, for --join."),
-    click.option(
+    _option("--node-rank", type=int, metavar="N", help="This node's number, for --join."),
+    _option("--nnodes", type=int, metavar="N", help="The number of nodes, for --join."),
+    _option("--leader", metavar="HOST[:PORT]", help="Where node 0 is, for --join."),
+    _option(
         "--timeout",
         "timeout_s",
         type=float,
@@ -62,16 +80,33 @@ _HOST_OPTIONS = (
         callback=seconds,
         help="Give up after this long without progress. [default: 60]",
     ),
-    click.option(
+    _option(
         "--env",
         multiple=True,
+        type=_Words(),
         metavar="NAME[=VALUE]",
         help="Pass a variable to every host; NCCL_*, UCX_*, FI_* and LD_LIBRARY_PATH always are.",
     ),
-    click.option("--json", "as_json", is_flag=True, help="Print only the report on stdout."),
+    _option("--json", "as_json", is_flag=True, help="Print only the report on stdout."),
+    _option(
+        "-v",
+        "--verbose",
+        is_flag=True,
+        help="Also list every GPU, NIC and check, and where each setting came from.",
+    ),
+)
+_INSTALL_OPTIONS = (
+    _option(
+        "--python",
+        metavar="PATH",
+        type=PATH,
+        help="Use this Python on every host, where it must have gpucheck. "
+        "[default: this one, or a copy of it]",
+    ),
+    _option("--no-copy", is_flag=True, help="Never copy gpucheck to a host that lacks it."),
 )
 _JOB_OPTIONS = (
-    click.option(
+    _option(
         "-g",
         "--ngpus",
         "gpus_per_host",
@@ -81,47 +116,45 @@ _JOB_OPTIONS = (
         help="GPUs per host, one rank each: all that are healthy (auto), the most that every "
         "host has (min), or N.",
     ),
-    click.option(
+    _option(
         "--min-gpus",
         type=click.IntRange(1),
         metavar="N",
         help="Fail unless the plan has N GPUs in all.",
     ),
-    click.option("--strict", is_flag=True, help="Fail on a warning, or if anything is left out."),
-    click.option(
+    _option("--strict", is_flag=True, help="Fail on a warning, or if anything is left out."),
+    _option(
         "--interface",
         metavar="NAME|CIDR",
         help="Test and use this network. [default: NCCL_SOCKET_IFNAME, else the best that works]",
     ),
-    click.option(
+    _option(
         "--backend",
         type=click.Choice(["auto", "nccl", "mpi"], case_sensitive=False),
         default="auto",
         help="auto is NCCL, or MPI on host memory where there is no GPU.",
     ),
-    click.option(
+    _option(
         "--ranks-per-host",
         type=click.IntRange(1, 1024),
         metavar="N",
         help="Processes on each host. [default: one per GPU; without GPUs, the slots or 1, or 2 "
         "with no host list]",
     ),
-    click.option(
-        "--python",
-        metavar="PATH",
-        type=PATH,
-        help="Use this Python on every host, where it must have gpucheck. "
-        "[default: this one, or a copy of it]",
+    _option(
+        "--bind",
+        type=click.Choice(["auto", "none"], case_sensitive=False),
+        default="auto",
+        help="auto binds each rank to the cores and memory near its GPU.",
     ),
-    click.option(
+    _option(
         "--mpirun",
         metavar="PATH",
         type=PATH,
         help="Your own Open MPI 4 or 5, on every host. [default: the embedded one]",
     ),
-    click.option("--no-copy", is_flag=True, help="Never copy gpucheck to a host that lacks it."),
-    click.option("--share-gpus", is_flag=True, help="Also use GPUs that others are using."),
-    click.option("--dry-run", is_flag=True, help="Print the launch, and put no work on a GPU."),
+    _option("--share-gpus", is_flag=True, help="Also use GPUs that others are using."),
+    _option("--dry-run", is_flag=True, help="Print the launch, and put no work on a GPU."),
 )
 
 
@@ -129,8 +162,12 @@ def host_options(command: F) -> F:
     return with_options(_HOST_OPTIONS, command)
 
 
+def reading_options(command: F) -> F:
+    return with_options((*_HOST_OPTIONS, *_INSTALL_OPTIONS), command)
+
+
 def cluster_options(command: F) -> F:
-    return with_options((*_HOST_OPTIONS, *_JOB_OPTIONS), command)
+    return with_options((*_HOST_OPTIONS, *_INSTALL_OPTIONS, *_JOB_OPTIONS), command)
 
 
 def with_options(options: Sequence[Callable[[F], F]], command: F) -> F:

@@ -6,9 +6,13 @@ import click
 
 from gpucheck.cli.cluster_options import PATH, cluster_options, seconds
 from gpucheck.cli.output_options import output_options
+from gpucheck.cli.settings import CommandWithSettings
 
 
-@click.command(short_help="Prove that a job will run, or name the culprit. Made for CI.")
+@click.command(
+    cls=CommandWithSettings,
+    short_help="Prove that a job will run, or name the culprit. Made for CI.",
+)
 @click.option(
     "--level",
     type=click.Choice(["quick", "standard", "long"], case_sensitive=False),

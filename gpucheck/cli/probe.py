@@ -5,9 +5,12 @@ from typing import Any
 import click
 
 from gpucheck.cli.cluster_options import PATH, cluster_options
+from gpucheck.cli.settings import CommandWithSettings
 
 
-@click.command(short_help="Check the hosts and the network, and print a plan.")
+@click.command(
+    cls=CommandWithSettings, short_help="Check the hosts and the network, and print a plan."
+)
 @click.option("--compute", is_flag=True, help="Also run a short checked trial on each GPU.")
 @click.option(
     "--export",

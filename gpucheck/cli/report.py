@@ -13,6 +13,7 @@ from gpucheck.model.errors import InputError
 @click.argument("file", type=PATH)
 @output_options
 @click.option("--json", "as_json", is_flag=True, help="Print only the report on stdout.")
+@click.option("-v", "--verbose", is_flag=True, help="Also list every GPU, NIC and check.")
 def report(file: str, **flags: Any) -> int:
     """\b
     Example:
@@ -33,7 +34,7 @@ def report(file: str, **flags: Any) -> int:
     saved = read_report(path)
     if failures := outputs.write(saved):
         raise InputError("; ".join(failures))
-    Terminal(as_json=flags["as_json"], show_launch=False).replay(saved)
+    Terminal(as_json=flags["as_json"], show_launch=False, is_verbose=flags["verbose"]).replay(saved)
     if flags["as_json"]:
         click.echo(to_json(saved))
     return 0

@@ -5,9 +5,11 @@ from typing import Any
 import click
 
 from gpucheck.cli.cluster_options import cluster_options
+from gpucheck.cli.settings import CommandWithSettings
 
 
 @click.command(
+    cls=CommandWithSettings,
     short_help="Start your own command once for each validated GPU.",
     context_settings={"allow_interspersed_args": False},
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from gpucheck.cli.settings import origins
 from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding
 from gpucheck.model.report import EXIT_BAD_INPUT, Report
@@ -18,10 +19,12 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def run_in_terminal(
     command: Callable[[Terminal], Report], flags: dict[str, Any], kind: type[Terminal] = Terminal
 ) -> int:
-    """Run `command` and give its exit code. This removes --json from `flags` first."""
-    as_json = flags.pop("as_json")
+    """Run `command` and give its exit code. This removes --json and -v from `flags` first."""
+    as_json, is_verbose = flags.pop("as_json"), flags.pop("verbose", False)
     _interrupt_once()
-    terminal = kind(as_json=as_json, show_launch=flags.get("dry_run", False))
+    terminal = kind(as_json=as_json, show_launch=flags.get("dry_run", False), is_verbose=is_verbose)
+    for origin in origins() if is_verbose else []:
+        terminal.note(origin)
     try:
         report = command(terminal)
     finally:

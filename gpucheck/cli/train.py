@@ -5,9 +5,10 @@ from typing import Any
 import click
 
 from gpucheck.cli.cluster_options import PATH, cluster_options
+from gpucheck.cli.settings import CommandWithSettings
 
 
-@click.command(short_help="Run federated training on validated devices.")
+@click.command(cls=CommandWithSettings, short_help="Run federated training on validated devices.")
 @click.argument("config", required=False, metavar="CONFIG", type=PATH)
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a job key.")
 @click.option(

@@ -4,17 +4,21 @@ import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 from cupy.cuda import nccl
 
 from gpucheck.collectives.call import Call
 from gpucheck.collectives.launches import Launch
 from gpucheck.collectives.nccl_call import NcclCall, grouped
+from gpucheck.collectives.patterns import encode
 from gpucheck.collectives.table import Collective
 from gpucheck.device.cuda import CudaDevice
+from gpucheck.model.datatypes import OPS, DataType, mulsum_factor
 from gpucheck.model.units import GIB
 
 UNIQUE_ID_BYTES = 128
 _RESERVE_BYTES = 4 * GIB  # NCCL allocates its own buffers on first use, after ours
+_SCALAR_ON_HOST = 1  # ncclScalarHostImmediate
 
 
 class NcclCommunicator:
@@ -25,13 +29,16 @@ class NcclCommunicator:
         self.device = device
         self.rank, self.size = rank, size
         self._raw = nccl.NcclCommunicator(size, unique_id, rank)
+        self._mulsum_ops: dict[DataType, int] = {}
 
     def fitting_bytes(self, free_bytes: int) -> int:
         return (free_bytes - min(_RESERVE_BYTES, free_bytes // 4)) // 2
 
     def bind(self, collective: Collective, call: Call) -> Launch:
         stream = self.device.stream_pointer
-        return collective.nccl(NcclCall(self._raw, self.rank, self.size, stream, call))
+        name = call.case.op or "sum"
+        op = self._mulsum_op(call.dtype) if name == "mulsum" else OPS.index(name)
+        return collective.nccl(NcclCall(self._raw, self.rank, self.size, stream, call, op))
 
     def fuse(self, launches: Sequence[Launch]) -> Launch:
         return grouped(launches)
@@ -42,6 +49,22 @@ class NcclCommunicator:
     def wait(self) -> None:
         while not self.device.is_idle():
             self._raw.check_async_error()
+
+    def _mulsum_op(self, dtype: DataType) -> int:
+        """Make the reduction through NCCL's C interface, as CuPy has no call for it."""
+        if dtype not in self._mulsum_ops:
+            op, factor = ctypes.c_int(), encode(np.array([mulsum_factor(self.rank)]), dtype)
+            status = ctypes.CDLL("libnccl.so.2").ncclRedOpCreatePreMulSum(
+                ctypes.byref(op),
+                factor.tobytes(),
+                dtype.nccl_code,
+                _SCALAR_ON_HOST,
+                ctypes.c_void_p(self._raw.comm),
+            )
+            if status:
+                raise nccl.NcclError(status)
+            self._mulsum_ops[dtype] = op.value
+        return self._mulsum_ops[dtype]
 
 
 def new_unique_id() -> bytes:

@@ -8,7 +8,6 @@ from cupy.cuda import nccl
 
 from gpucheck.collectives.call import Call
 from gpucheck.collectives.launches import Launch, in_turn
-from gpucheck.model.datatypes import OPS
 
 
 class NcclCall:
@@ -23,11 +22,11 @@ class NcclCall:
     op: int
     buffers: tuple[int, int, int, int]  # send, receive, count, type
 
-    def __init__(self, raw: Any, rank: int, size: int, stream: int, call: Call) -> None:
+    def __init__(self, raw: Any, rank: int, size: int, stream: int, call: Call, op: int) -> None:
         self._call = call
         self.raw, self.rank, self.size, self.stream = raw, rank, size, stream
         self.root, self.is_root = call.case.root or 0, rank == call.case.root
-        self.op = OPS.index(call.case.op or "sum")
+        self.op = op
         self.buffers = call.send, call.receive, call.count, call.dtype.nccl_code
 
     def exchange(self, to: Iterable[int], sources: Iterable[int]) -> Launch:

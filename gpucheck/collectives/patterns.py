@@ -6,7 +6,7 @@ import random
 import numpy as np
 
 from gpucheck.device.base import Tile
-from gpucheck.model.datatypes import DataType
+from gpucheck.model.datatypes import DataType, mulsum_factor
 
 # A prime, so that data landing a chunk or a page away from its place does not match.
 PERIOD = 8191
@@ -43,6 +43,10 @@ class Reduction:
     def result(self) -> Tile:
         if self._op in ("prod", "max", "min"):  # the constant changes none of these
             return encode(getattr(self._values, self._op)(axis=0), self._dtype)
+        if self._op == "mulsum":  # its constant is 0
+            ranks = (self._first_rank + np.arange(len(self._values))[:, None]) % self._ranks
+            factors = np.array([mulsum_factor(0), mulsum_factor(1)])[ranks % 2]
+            return encode((self._values * factors).sum(axis=0), self._dtype)
         total = self._values.sum(axis=0) + self._constant * (self._ranks - len(self._values))
         return encode(total / self._ranks if self._op == "avg" else total, self._dtype)
 
@@ -77,6 +81,9 @@ def _design(dtype: DataType, op: str, ranks: int) -> tuple[int, Tile, int]:
     if op in ("max", "min"):
         largest = min(_LARGEST_VALUE, limit)
         return min(ranks, _MAX_LANES), np.arange(2, largest), 1 if op == "max" else largest
+    if op == "mulsum":
+        lanes = min(ranks, _MAX_LANES, limit // 4)
+        return lanes, np.arange(1, min(_LARGEST_VALUE, limit // (2 * lanes)) + 1), 0
     lanes = min(ranks, _MAX_LANES, limit // 2)
     largest = min(_LARGEST_VALUE, limit // lanes)
     has_room = lanes * largest + ranks - lanes <= limit

@@ -156,16 +156,15 @@ class Benchmark(Command):
         return pipeline.lost_hosts() + findings
 
     def _judge(self, pipeline: Pipeline, plan: Plan) -> list[Finding]:
-        rows, hosts, gates, env = self._rows, pipeline.hosts, self._gates, self.options.env
+        rows, hosts, gates = self._rows, pipeline.hosts, self._gates
         traffic = Traffic(
             self._transports if plan.backend == "nccl" else mpi_transports(plan),
-            env.get("NCCL_IB_HCA", ""),
             self._collective.network_load,
             self._collective.uses_every_nic,
         )
         link = slowest_link(plan, self._sweep, hosts, traffic)
         self._performance = performance = assess(rows, link, traffic.transports)
-        findings = list(check_transport(performance, plan, hosts, env))
+        findings = list(check_transport(performance, plan, hosts))
         findings += check_strict(findings + self._job_findings() + pipeline.findings, self.options)
         findings += check_gates(rows, performance, gates)
         if gates.baseline:

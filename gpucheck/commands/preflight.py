@@ -32,11 +32,12 @@ from gpucheck.stages.gpus import GpuId
 from gpucheck.stages.network_speeds import time_networks
 from gpucheck.stages.pipeline import Pipeline
 from gpucheck.stages.progress import SILENT, Progress
+from gpucheck.stages.rails import RailTest
 from gpucheck.stages.retests import HostLostError, Retests
 
 LevelName = Literal["quick", "standard", "long"]
 
-_MOST_PROOFS = 3
+_MOST_PROOFS = 4
 _SLOWNESS = (Cause.SLOW_HOST, Cause.SLOW_GPU, Cause.SLOW_LINK)
 
 
@@ -69,7 +70,7 @@ class _Preflight(Command):
         self._proof: Proof | None = None  # the latest, over a whole plan
         self._performance: Performance | None = None
         self._searches: list[Retests] = []
-        self._has_compared_hosts = False
+        self._has_compared_hosts = self._has_tested_rails = False
         self._proven: Plan | None = None
         self._gated: list[Finding] | None = None
 
@@ -110,7 +111,8 @@ class _Preflight(Command):
         )
 
     def _test(self, pipeline: Pipeline) -> None:
-        pipeline.add(time_networks(pipeline.cluster, pipeline.network.networks, self._slow_ratio))
+        networks = pipeline.network.networks
+        pipeline.add(time_networks(pipeline.cluster, networks, pipeline.plan, self._slow_ratio))
         judged: set[GpuId] = set()
         # What is left after a culprit is a new plan, and has to be proven in its turn.
         for _ in range(_MOST_PROOFS):
@@ -128,17 +130,37 @@ class _Preflight(Command):
         test, level = CollectiveTest(pipeline.cluster, self.options, self.progress), self._level
         self._launch, self._proof = pipeline.launch_command(), Proof(plan)
         (proof,) = test.prove([plan], level, "a checked all-reduce and broadcast")
-        self._proof, self._performance = proof, performance_of(proof, pipeline.hosts, self.options)
+        self._proof, self._performance = proof, performance_of(proof, pipeline.hosts)
         if proof.passed and (seconds := level.link_burn_in_s(on_gpus=plan.backend == "nccl")):
             burn_in = test.burn_in(proof, level, seconds)
             proof = proof if burn_in.passed else burn_in
 
         if proof.fault and (host_faults := pipeline.diagnose(plan, proof.fault).host_faults):
             pipeline.add_failures(map(_left_out_if_alone, host_faults))
-        elif not proof.lost_a_host and (not proof.passed or self._may_be_slowed(pipeline, plan)):
+        elif not proof.lost_a_host:
             with contextlib.suppress(HostLostError):
-                self._find_culprits(pipeline, test, proof)
+                if bad_rails := self._test_rails(pipeline, test, proof):
+                    pipeline.add_failures(bad_rails)
+                elif not proof.passed or self._may_be_slowed(pipeline, plan):
+                    self._find_culprits(pipeline, test, proof)
         return proof
+
+    def _test_rails(self, pipeline: Pipeline, test: CollectiveTest, proof: Proof) -> list[Finding]:
+        """Test the rails once. They come first, or a bad cable would cost its whole host."""
+        is_wanted = not proof.passed or self._level.always_in_pairs or self._is_doubted(pipeline)
+        if self._has_tested_rails or not is_wanted or "sockets" in proof.transports:
+            return []
+        self._has_tested_rails = True
+        retests, hosts = self._new_retests(pipeline, test, proof), pipeline.cluster.by_name
+        return list(RailTest(retests, proof.plan, hosts, self._slow_ratio).run())
+
+    def _is_doubted(self, pipeline: Pipeline) -> bool:
+        return looks_slow(pipeline.findings, self._performance, self._slow_ratio)
+
+    def _new_retests(self, pipeline: Pipeline, test: CollectiveTest, proof: Proof) -> Retests:
+        hosts = pipeline.cluster.by_name
+        self._searches.append(Retests(test, proof, self._level, hosts, self._search_rounds()))
+        return self._searches[-1]
 
     def _may_be_slowed(self, pipeline: Pipeline, plan: Plan) -> bool:
         """Whether to look for a straggler, which one figure for the whole plan cannot show."""
@@ -147,13 +169,10 @@ class _Preflight(Command):
         self._has_compared_hosts = True
         if overall_status(check_bandwidth(self._performance, self.options.policy)) != "pass":
             return True
-        is_doubted = looks_slow(pipeline.findings, self._performance, self._slow_ratio)
-        return len(plan.hosts) > 2 and (self._level.always_in_pairs or is_doubted)
+        return len(plan.hosts) > 2 and (self._level.always_in_pairs or self._is_doubted(pipeline))
 
     def _find_culprits(self, pipeline: Pipeline, test: CollectiveTest, proof: Proof) -> None:
-        hosts = pipeline.cluster.by_name
-        retests = Retests(test, proof, self._level, hosts, self._search_rounds())
-        self._searches.append(retests)
+        retests, hosts = self._new_retests(pipeline, test, proof), pipeline.cluster.by_name
         for finding in CulpritSearch(retests, proof, hosts, self._slow_ratio).run():
             # A policy may accept a slow device, but never one that failed.
             (pipeline.add if finding.id in _SLOWNESS else pipeline.add_failures)([finding])
@@ -163,7 +182,7 @@ class _Preflight(Command):
         self._proven, options = plan, self.options
         pipeline.add(
             [
-                *check_transport(self._performance, plan, pipeline.hosts, options.env),
+                *check_transport(self._performance, plan, pipeline.hosts),
                 *check_bandwidth(self._performance, options.policy),
                 *check_unmeasured(plan, pipeline.hosts, options.policy),
             ]

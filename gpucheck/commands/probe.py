@@ -7,8 +7,9 @@ from gpucheck.model.findings import overall_status
 from gpucheck.model.layers import CUDA_PACKAGES
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
-from gpucheck.model.report import EXIT_FAILED, Report, exit_code_for
+from gpucheck.model.report import EXIT_FAILED, AfterFixes, Report, exit_code_for
 from gpucheck.planner.mpirun import nccl_tests_command
+from gpucheck.stages.after_fixes import plan_after_fixes
 from gpucheck.stages.command import Command, Outcome
 from gpucheck.stages.pipeline import Pipeline
 from gpucheck.stages.progress import SILENT, Progress
@@ -27,6 +28,7 @@ class _Probe(Command):
     def __init__(self, options: Options, progress: Progress, *, compute: bool) -> None:
         super().__init__(options, progress)
         self._compute = compute
+        self._after_fixes: AfterFixes | None = None
 
     def packages(self, plan: Plan) -> list[str]:
         return [*CUDA_PACKAGES] if self._compute and plan.backend == "nccl" else []
@@ -34,6 +36,9 @@ class _Probe(Command):
     def attempt(self, pipeline: Pipeline) -> Outcome:
         if self._compute:
             pipeline.try_gpus()
+        if plan := plan_after_fixes(pipeline):
+            command = nccl_tests_command(plan, pipeline.hosts, self.options)
+            self._after_fixes = AfterFixes(plan, command)
         pipeline.read_counters()
         self.progress.planned(self.report(pipeline))
         exit_code = exit_code_for(overall_status(pipeline.findings))
@@ -46,4 +51,5 @@ class _Probe(Command):
             findings=pipeline.findings,
             launch=pipeline.launch_command() if options.dry_run else None,
             nccl_tests_command=nccl_tests_command(plan, pipeline.hosts, options) if plan else None,
+            after_fixes=self._after_fixes,
         )

@@ -255,6 +255,13 @@ class Cause(StrEnum):
         "sudo systemctl stop nvidia-fabricmanager; sudo nvidia-smi --gpu-reset; sudo systemctl "
         "start nvidia-fabricmanager   # its version must be the driver's",
     )
+    IMEX_UNAVAILABLE = About(
+        "imex-unavailable", GPUS, "NVLink between hosts has no IMEX",
+        """Where NVLink joins several hosts, as in an NVL72 rack, GPUs share memory through the IMEX
+        service. NCCL stops if the job has no IMEX channel, or if the service is down.""",
+        "Start nvidia-imex and give the job a channel in /dev/nvidia-caps-imex-channels; until "
+        "then, export NCCL_MNNVL_ENABLE=0",
+    )
     GPU_NEEDS_RECOVERY = About(
         "gpu-needs-recovery", GPUS, "the driver asks for a GPU's recovery",
         """The driver says that the GPU needs a reset, that its work must be drained, or that the
@@ -379,7 +386,9 @@ class Cause(StrEnum):
         "wrong-interface", NETWORKS, "a network was chosen that the peers cannot reach",
         """The hosts have addresses on a network that connects no two of them, such as a dead
         tunnel. Left to choose, NCCL or MPI can pick it and hang. This is a warning if gpucheck
-        found another network, and a failure if you chose this one.""",
+        found another network, and a failure if you chose this one. It is also raised if a host's
+        working address is not its interface's first, which is the only one that NCCL uses, and if
+        the plan overrides a host's own `NCCL_SOCKET_IFNAME`.""",
         "Set NCCL_SOCKET_IFNAME, GLOO_SOCKET_IFNAME and btl_tcp_if_include to an interface that "
         "all hosts share; `gpucheck probe` finds it",
     )
@@ -392,7 +401,7 @@ class Cause(StrEnum):
     NETWORK_UNREACHABLE = About(
         "network-unreachable", NETWORKS, "no connection gets through",
         """No TCP connection passes between this host and the others, in either direction. It is
-        also raised if the hosts have no IPv4 subnet or route in common.""",
+        also raised if the hosts have no subnet or route in common.""",
         "Check the host's cable, switch port and firewall until `ping` gets through",
     )
     PORT_BLOCKED = About(
@@ -428,21 +437,35 @@ class Cause(StrEnum):
     )
     SLOW_NETWORK = About(
         "slow-network", NETWORKS, "one network is slower than another",
-        """This note says that one network is under half as fast as another. A management network is
-        often slower by design.""",
+        """This note says that one network is under half as fast as another, or that a faster one
+        does not join every host. A management network is often slower by design.""",
+    )
+    PACKET_LOSS = About(
+        "packet-loss", NETWORKS, "a host's link loses packets",
+        """In timed TCP, at least 1% of the packets to or from this host had to be sent again, which
+        is ten times as many as elsewhere. It is a failure from 2%, or if the host's streams are
+        slow. With only two hosts, either end may be at fault, and both are named.""",
+        "Replace the host's cable or optics, and check its switch port's error counters",
+        may_be_overruled=True,
     )
 
     RDMA_PORT_DOWN = About(
         "rdma-port-down", RDMA, "an RDMA port is down",
-        """The host has fewer active ports than the other hosts, or a port went down during the run.
-        Ports under half the top rate do not count, since they are for management or storage. A host
-        with no active port left is left out.""",
+        """The host has fewer working [rails](servers.md#rails) than the other hosts, or one went
+        down during the run. Storage and management ports do not count.""",
         "Check the port's cable, its switch port and the subnet manager, with `ibstat`",
+    )
+    BAD_RAIL = About(
+        "bad-rail", RDMA, "an all-reduce fails or is slow through one NIC",
+        """`preflight` tests each [rail](servers.md#rails) alone. Through this port, the all-reduce
+        failed or was slow, while the same GPU did well through another port.""",
+        "Clean or replace the port's cable, and check its NIC and its switch port",
+        never_ignored=True,
     )
     ROCE_GID = About(
         "roce-gid", RDMA, "RoCE uses an address that does not route",
-        """A RoCE port has no RoCE v2 address, which is a warning, or `NCCL_IB_GID_INDEX` points to
-        an entry that is not one, which is a failure.""",
+        """A rail has lost its IP address, or `NCCL_IB_GID_INDEX` points to an entry that is not a
+        routable RoCE v2 address. It is only a warning if no RoCE port has an address.""",
         "show_gids   # set NCCL_IB_GID_INDEX to the v2 entry with the host's IPv4 address",
     )
     GPUDIRECT_RDMA = About(
@@ -454,8 +477,9 @@ class Cause(StrEnum):
     )
     RDMA_UNAVAILABLE = About(
         "rdma-unavailable", RDMA, "NCCL uses sockets although there is RDMA hardware",
-        """The host has no verbs device, it has no active port while other hosts do, or NCCL used
-        TCP sockets although every host has an active port.""",
+        """The host has no verbs device, it has no active port while other hosts do, its network
+        plugin is missing or cannot load, or NCCL used TCP sockets although every host has an active
+        port.""",
         "ibv_devinfo   # where the ranks run; it needs rdma-core, /dev/infiniband, and no "
         "NCCL_IB_DISABLE=1",
     )
@@ -478,6 +502,11 @@ class Cause(StrEnum):
         `busbw_gb_s`, so its status can be `pass`. Without those, it warns if preflight's all-reduce
         is far below the rate of its links.""",
         "Start with the slowest link, which the finding names",
+    )
+    CHANGED = About(
+        "changed", DIFFERENCES, "something has changed between two reports",
+        """`diff` gives this for a host, a GPU, a link or a version that differs. Its status is
+        `fail` for a change for the worse, `pass` for one for the better, and `skip` otherwise.""",
     )
     REGRESSION = About(
         "regression", JOB, "the verdict against a baseline",

@@ -42,4 +42,9 @@ DATA_TYPES = {
     )
 }
 
-OPS = ("sum", "prod", "max", "min", "avg")  # in the order of ncclRedOp_t
+OPS = ("sum", "prod", "max", "min", "avg", "mulsum")  # but for the last, as in ncclRedOp_t
+
+
+def mulsum_factor(rank: int) -> int:
+    """Give what `mulsum` multiplies a rank's input by before the sum, as nccl-tests does."""
+    return 1 + rank % 2

@@ -49,6 +49,9 @@ class RemappedRows(Struct, frozen=True):
 class Fabric(Struct, frozen=True):
     state: int
     status: int
+    cluster_uuid: str | None = None  # set only where NVLink joins several hosts
+    clique: int = 0
+    health_mask: int = 0
 
 
 class Gpu(Reading):
@@ -86,6 +89,8 @@ class Gpu(Reading):
     mig_pending: bool | None = None
     inforom_valid: bool | None = None
     persistence: bool | None = None
+    serial: str | None = None
+    has_c2c: bool | None = None  # NVLink to the CPU, as on Grace
 
     @property
     def label(self) -> str:
@@ -98,6 +103,14 @@ class PciGpu(Struct, frozen=True):
     slot_lanes: int | None = None
     iommu: str | None = None  # its group's type
     acs_bridges: list[str] | None = None  # those above it with ACS on; None: only root may look
+    device_id: int | None = None
+
+
+class PciPlace(Struct, frozen=True):
+    """Where a device sits in the PCI tree."""
+
+    bridges: list[str]  # from the CPU down: the root complex, its port, then any switches' ports
+    numa_node: int | None = None
 
 
 class PeerAccess(Reading):
@@ -114,12 +127,21 @@ class Mpi(Struct, frozen=True):
     library: str | None
 
 
+class NetPlugin(Struct, frozen=True):
+    """The site's network plugin for NCCL."""
+
+    path: str
+    libraries: list[str]  # the libfabric and UCX that it links to, in the order to load them
+    missing: list[str] = field(default_factory=list)  # libraries that the loader does not find
+
+
 class Software(Struct, kw_only=True):
     gpucheck: str
     python: str
     packages: dict[str, str]  # CuPy, CUDA and NCCL distributions, with their versions
     nccl: Nccl | None  # loaded only beside GPUs
     mpi: Mpi | None
+    net_plugin: NetPlugin | None = None
 
     @property
     def cupy_version(self) -> str | None:
@@ -133,6 +155,7 @@ class Nic(Struct, frozen=True):
     mtu: int
     speed_mbit_s: int | None
     ipv6_addresses: list[str] = field(default_factory=list)  # likewise, without link-local ones
+    pci: str | None = None
 
 
 class Route(Struct, frozen=True):
@@ -148,8 +171,23 @@ class RdmaPort(Struct, frozen=True):
     state: str = ""  # logical and physical, as in "DOWN, Polling"
     link_layer: str = ""
     is_virtual_function: bool = False
-    roce_v2_gids: list[int] = field(default_factory=list)  # indices
+    roce_v2_gids: list[int] = field(default_factory=list)  # the indices of its IPv4 addresses
     counters: dict[str, int] = field(default_factory=dict)
+    roce_v2_ipv6_gids: list[int] = field(default_factory=list)  # without link-local ones
+    pci: str | None = None
+    parent_pci: str | None = None  # of a virtual function
+    driver: str | None = None
+    interface: str | None = None  # None: it has none in this network namespace
+    can_be_opened: bool = True
+    manages_nvswitch: bool = False
+
+    @property
+    def is_roce(self) -> bool:
+        return self.link_layer == "Ethernet"
+
+    @property
+    def is_efa(self) -> bool:
+        return self.driver == "efa"
 
 
 class KernelLine(Struct, frozen=True):
@@ -169,6 +207,7 @@ class System(Struct, kw_only=True, frozen=True):
     has_net_plugin: bool
     has_verbs: bool
     gpudirect: str | None  # what provides it
+    has_imex_channel: bool = False
 
 
 class HostFacts(Struct, kw_only=True):
@@ -191,6 +230,12 @@ class HostFacts(Struct, kw_only=True):
     peer_access: PeerAccess | None = None
     kernel_log: list[KernelLine] | None = None  # None: closed to this user
     clock_s: float = 0.0
+    pci_places: dict[str, PciPlace] = field(default_factory=dict)  # of GPUs and NICs, by address
+    numa_cpus: dict[int, str] = field(default_factory=dict)  # that the job may use, as "0-3,8"
+    gpu_users: dict[int, str] = field(default_factory=dict)  # the owner and program, by pid
+
+    def nccl_setting(self, name: str) -> str:
+        return self.system.nccl_settings.get(name, "").strip() if self.system else ""
 
 
 class Counters(Struct, kw_only=True, frozen=True):

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from gpucheck.model.causes import Cause
 
 Status = Literal["fail", "unknown", "warn", "skip", "pass"]
-_WORST_FIRST: tuple[Status, ...] = ("fail", "unknown", "warn", "skip", "pass")
+WORST_FIRST: tuple[Status, ...] = ("fail", "unknown", "warn", "skip", "pass")
 
 
 class Finding(Struct, frozen=True):
@@ -37,11 +37,11 @@ class Finding(Struct, frozen=True):
 
 
 def worst(statuses: Iterable[Status], default: Status) -> Status:
-    return min(statuses, key=_WORST_FIRST.index, default=default)
+    return min(statuses, key=WORST_FIRST.index, default=default)
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.status))
+    return sorted(findings, key=lambda finding: WORST_FIRST.index(finding.status))
 
 
 def overall_status(findings: Iterable[Finding]) -> Status:

@@ -27,6 +27,8 @@ class HopSpeed(Struct, frozen=True):
     source: str
     target: str
     gbit_s: float
+    sent_packets: int = 0
+    resent_packets: int = 0
 
     @property
     def link_gbit_s(self) -> float:
@@ -46,7 +48,9 @@ class Network(Struct):
 
 class InterfaceChoice(Struct, frozen=True):
     source: Literal["--interface", "NCCL_SOCKET_IFNAME"]
-    value: str
+    value: str  # empty: each host's own setting
 
     def __str__(self) -> str:
+        if not self.value:
+            return f"the hosts' own {self.source}"
         return f"{self.source}{' ' if self.source == '--interface' else '='}{self.value}"

@@ -19,7 +19,10 @@ COMPUTE_PROHIBITED = 2
 COMPUTE_EXCLUSIVE = 3
 
 FABRIC_NOT_STARTED = 1
+FABRIC_IN_PROGRESS = 2
 FABRIC_COMPLETED = 3
+
+_GB10_CAPABILITY = (12, 1)
 
 # Why the clocks are held down. The others, such as idleness and the power cap, are normal.
 CLOCKS_IDLE = 0x1
@@ -54,3 +57,13 @@ def is_lost(gpu: Gpu) -> bool:
 def is_unopenable(gpu: Gpu) -> bool:
     """Whether NVML counts the GPU but cannot open it, which would stop NCCL's start-up."""
     return not gpu.opened or gpu.stuck_in is not None or is_lost(gpu)
+
+
+def is_integrated(gpu: Gpu) -> bool:
+    """Whether it is a DGX Spark's GPU, which is in one package with the CPU."""
+    return gpu.compute_capability == _GB10_CAPABILITY
+
+
+def is_coherent(gpu: Gpu) -> bool:
+    """Whether it shares memory with the CPU. Its PCIe link then carries no data."""
+    return bool(gpu.has_c2c) or is_integrated(gpu)

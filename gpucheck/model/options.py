@@ -35,6 +35,7 @@ class Options(Struct, kw_only=True, frozen=True):
     interface: InterfaceChoice | None = None
     backend: Literal["auto", "nccl", "mpi"] = "auto"
     ranks_per_host: int | None = None
+    bind: Literal["auto", "none"] = "auto"
     open_mpi: OpenMpi = OpenMpi()
     timeout_s: float = 60.0
     env: dict[str, str] = field(default_factory=dict)  # may hold secrets: never reported

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpucheck.model.causes import Cause
 
@@ -18,6 +18,7 @@ class HostPlan(Struct, kw_only=True, frozen=True):
     interface: str
     address: str
     env: dict[str, str]
+    cpus: dict[str, str] = field(default_factory=dict)  # by GPU; its ranks are bound to them
 
 
 class Exclusion(Struct, frozen=True):

@@ -30,6 +30,13 @@ class PairResult(Struct, frozen=True):
     busbw_gb_s: float | None  # None: the collective failed
 
 
+class AfterFixes(Struct, frozen=True):
+    """What will work once the hosts that cannot run NCCL yet have had their fixes."""
+
+    plan: Plan
+    nccl_tests_command: str | None
+
+
 class Run(Struct):
     exit_status: int | None = None  # of the user's job; None if it never gave one
     failed_rank: int | None = None
@@ -50,6 +57,7 @@ class Report(Struct, kw_only=True):
     plan: Plan | None = None
     launch: list[str] | None = None
     nccl_tests_command: str | None = None
+    after_fixes: AfterFixes | None = None
     sweep: Sweep | None = None
     cases: list[Case] = field(default_factory=list)
     rank_pids: dict[int, int] = field(default_factory=dict)

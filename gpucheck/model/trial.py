@@ -18,6 +18,7 @@ class Load(Struct, kw_only=True):
     clock_reasons: int = 0  # every one that was seen
     hottest_c: int | None = None
     pcie_generation: int | None = None  # the highest seen during copies
+    pcie_lanes: int | None = None  # likewise
 
 
 class Figures(Struct, kw_only=True, frozen=True):

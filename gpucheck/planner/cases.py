@@ -22,7 +22,10 @@ def plan_cases(
     if sweep.root != "all" and sweep.root >= min(group_sizes):
         raise InputError(f"-r {sweep.root}: the ranks are 0 to {min(group_sizes) - 1}")
     roots = range(min(group_sizes)) if sweep.root == "all" else [sweep.root]
-    ops = OPS if sweep.op == "all" else [sweep.op]
+    known_ops = [op for op in OPS if op != "mulsum" or plan.backend == "nccl"]
+    if reduces and sweep.op not in (*known_ops, "all"):
+        raise InputError(f"-o {sweep.op} needs GPUs; this run is over MPI on host memory")
+    ops = known_ops if sweep.op == "all" else [sweep.op]
 
     cases, refusal = [], ""
     for dtype in DATA_TYPES.values() if sweep.dtype == "all" else [DATA_TYPES[sweep.dtype]]:

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpucheck.model import nvml
-from gpucheck.model.facts import Gpu, Host, HostFacts
+from gpucheck.model.facts import Gpu, Host, HostFacts, PciGpu
 from gpucheck.model.findings import Finding
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Backend
+
+_FIRST_MAXWELL_ID, _FIRST_TURING_ID = 0x1340, 0x1E00  # PCI device ids rise with each generation
 
 
 class Visibility(NamedTuple):
@@ -48,13 +50,24 @@ def unclaimed_pci_gpus(facts: HostFacts) -> list[str]:
     """Give the PCI addresses of GPUs that NVML should show, and does not."""
     # A virtual machine has the first two. A container may be shown only some working GPUs.
     elsewhere = {"vfio-pci", "pci-stub", *(["nvidia"] if facts.confined else [])}
-    bus = facts.pci_gpus or []
+    bus = [gpu for gpu in facts.pci_gpus or [] if gpu not in display_cards(facts)]
     if len(bus) <= len(facts.gpus):
         return []
     claimed = {gpu.pci for gpu in facts.gpus}
     return [
         gpu.address for gpu in bus if gpu.address not in claimed and gpu.driver not in elsewhere
     ]
+
+
+def display_cards(facts: HostFacts) -> list[PciGpu]:
+    """Give the cards that are too old for the driver. One that fails to start is bound to it."""
+    bus = facts.pci_gpus or []
+    served = [gpu.device_id or 0 for gpu in bus if gpu.driver == "nvidia"]
+    # The open kernel modules, and every driver from 590 on, start at Turing.
+    oldest_id = (
+        _FIRST_TURING_ID if min(served, default=0) >= _FIRST_TURING_ID else _FIRST_MAXWELL_ID
+    )
+    return [gpu for gpu in bus if gpu.driver != "nvidia" and 0 < (gpu.device_id or 0) < oldest_id]
 
 
 def has_gpus(facts: HostFacts) -> bool:

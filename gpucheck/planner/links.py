@@ -4,11 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gpucheck.model.facts import Gpu, Host
+from gpucheck.model import nvml
+from gpucheck.model.facts import Gpu, Host, RdmaPort
 from gpucheck.model.performance import Link
 from gpucheck.model.plan import HostPlan, Plan
 from gpucheck.model.sweep import Sweep
-from gpucheck.planner.user_choice import nccl_selects
+from gpucheck.model.units import counted
+from gpucheck.planner.rails import find_rails
+from gpucheck.planner.rdma import planned_rails
+from gpucheck.planner.topology import gpu_addresses, nvlink_domain
 
 # By PCIe generation, after line coding.
 _PCIE_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
@@ -18,7 +22,6 @@ class Traffic(NamedTuple):
     """How a run used the network. The last two fields come from the table of collectives."""
 
     transports: set[str]
-    rdma_setting: str = ""  # NCCL_IB_HCA
     network_load: Callable[[int, int], float] = lambda here, n: 1
     uses_every_nic: bool = True
 
@@ -33,67 +36,90 @@ def slowest_link(plan: Plan, sweep: Sweep, hosts: list[Host], traffic: Traffic) 
     crosses_hosts = len(gpus_by_host) > 1
     ranks = sum(map(len, gpus_by_host.values()))
 
-    links: list[Link] = []
-    for planned in plan.hosts:
-        host, uuids = by_name[planned.name], gpus_by_host.get(planned.name, [])
-        if uuids and crosses_hosts:
-            link = _network(host, planned, traffic)
+    members = [by_name[name] for name in gpus_by_host]
+    over_nvlink = crosses_hosts and _are_joined_by_nvlink(members, traffic)
+    over_nics = crosses_hosts and not over_nvlink
+    rails = find_rails(members)
+
+    links: list[tuple[Link, str]] = []
+    for planned in (planned for planned in plan.hosts if planned.name in gpus_by_host):
+        host, uuids, its_links = by_name[planned.name], gpus_by_host[planned.name], []
+        if over_nics:
+            link = _network(host, planned, planned_rails(planned, rails), traffic)
             load = traffic.network_load(len(uuids), ranks)
-            links.append(Link(link.name, link.gb_s and link.gb_s / load))
-        if plan.backend == "nccl" and uuids:
+            its_links.append(Link(link.name, link.gb_s and link.gb_s / load))
+        if plan.backend == "nccl":
             gpus = [gpu for gpu in host.known.gpus if gpu.uuid in uuids]
-            links += _gpu_links(host, gpus, crosses_hosts)
+            its_links += _gpu_links(host, gpus, over_nics=over_nics, over_nvlink=over_nvlink)
         elif len(uuids) > 1 and not crosses_hosts:
-            links.append(Link(f"shared memory on {host.name}", None))
-    return min(links, key=lambda link: link.gb_s or 0, default=None)
+            its_links.append(Link(f"shared memory on {host.name}", None))
+        links += ((link, host.name) for link in its_links)
+    return _slowest(links) if links else None
 
 
-def _network(host: Host, planned: HostPlan, traffic: Traffic) -> Link:
+def _slowest(links: list[tuple[Link, str]]) -> Link:
+    """Pick the slowest, and say so if other hosts' are no faster, or its host would look guilty."""
+    slowest = min((link for link, _ in links), key=lambda link: link.gb_s or 0)
+    others = len({name for link, name in links if link.gb_s == slowest.gb_s}) - 1
+    if not (others and slowest.gb_s):
+        return slowest
+    return Link(f"{slowest.name}, the same as on {counted(others, 'other host')}", slowest.gb_s)
+
+
+def _are_joined_by_nvlink(hosts: list[Host], traffic: Traffic) -> bool:
+    domains = {nvlink_domain(host.known) for host in hosts}
+    return traffic.transports == {"P2P"} and len(domains) == 1 and None not in domains
+
+
+def _network(host: Host, planned: HostPlan, rails: list[RdmaPort], traffic: Traffic) -> Link:
     if "sockets" in traffic.transports:
-        return _sockets(host, planned)
-    if "RDMA" in traffic.transports:
-        return _rdma(host, planned, traffic)
+        return _nics(host, planned.env["NCCL_SOCKET_IFNAME"])
+    has_plugin = any(name.endswith(" plugin") for name in traffic.transports)
+    if has_plugin and (googles_nics := host.known.nccl_setting("NCCL_FASTRAK_IFNAME")):
+        return _nics(host, googles_nics)
+    if has_plugin or "RDMA" in traffic.transports:
+        return _rdma(host, rails, traffic)
     return Link(f"the link from {host.name} to the other hosts", None)
 
 
-def _sockets(host: Host, planned: HostPlan) -> Link:
-    names = planned.env["NCCL_SOCKET_IFNAME"].removeprefix("=").split(",")
+def _nics(host: Host, setting: str) -> Link:
+    names = setting.removeprefix("=").split(",")
     speeds = [nic.speed_mbit_s for nic in host.known.nics if nic.name in names]
     name = f"NIC {'+'.join(names)} on {host.name}"
-    if not all(speeds):
+    if not (speeds and all(speeds)):
         return Link(name, None)
     gbit_s = sum(filter(None, speeds)) / 1000
     return Link(f"{name} ({gbit_s:g} Gb/s)", gbit_s / 8)
 
 
-def _rdma(host: Host, planned: HostPlan, traffic: Traffic) -> Link:
-    setting = planned.env.get("NCCL_IB_HCA") or traffic.rdma_setting or "^"
-    ports = [p for p in host.known.rdma_ports if p.active and nccl_selects(setting, p.name)]
+def _rdma(host: Host, ports: list[RdmaPort], traffic: Traffic) -> Link:
     if not traffic.uses_every_nic:
         ports = sorted(ports, key=lambda port: port.rate_gbit_s)[-1:]
     gbit_s = sum(port.rate_gbit_s for port in ports)
     if not gbit_s:
         return Link(f"the RDMA ports of {host.name}", None)
-    names = "+".join(port.name for port in ports)
+    names = "+".join(port.name for port in ports) if len(ports) <= 4 else f"over {len(ports)} ports"
     return Link(f"RDMA {names} on {host.name} ({gbit_s:g} Gb/s)", gbit_s / 8)
 
 
-def _gpu_links(host: Host, gpus: list[Gpu], crosses_hosts: bool) -> Iterator[Link]:
-    pcie = [_pcie(host, gpu) for gpu in gpus]
-    if len(gpus) == 1:
-        yield from pcie if crosses_hosts else []
+def _gpu_links(
+    host: Host, gpus: list[Gpu], *, over_nics: bool, over_nvlink: bool
+) -> Iterator[Link]:
+    pcie = [_pcie(host, gpu) for gpu in gpus if not nvml.is_coherent(gpu)]
+    if len(gpus) == 1 and not over_nvlink:
+        yield from pcie if over_nics else []
         return
-    unplanned = {gpu.pci for gpu in host.known.gpus} - {gpu.pci for gpu in gpus}
+    unplanned = gpu_addresses(host.known) - {gpu.pci for gpu in gpus}
     peers = {
         gpu.label: [peer for peer in gpu.nvlink_peers if peer not in unplanned] for gpu in gpus
     }
     if not _all_joined(peers):
-        yield from pcie
+        yield from pcie or [Link(f"the links between the GPUs of {host.name}", None)]
         return
     for gpu in gpus:
         count, each_gb_s = len(peers[gpu.label]), _nvlink_gb_s(gpu)
         yield Link(f"{count} NVLinks of GPU {gpu.label} on {host.name}", count * each_gb_s)
-    if crosses_hosts and all(link.gb_s for link in pcie):
+    if over_nics and pcie and all(link.gb_s for link in pcie):
         total_gb_s = sum(link.gb_s or 0 for link in pcie)
         yield Link(f"the PCIe links of {len(gpus)} GPUs on {host.name}", total_gb_s)
 

@@ -6,6 +6,7 @@ from gpucheck.model.facts import Host
 from gpucheck.model.network import Network
 from gpucheck.planner.candidates import holds
 from gpucheck.planner.paths import working_hosts
+from gpucheck.planner.rails import find_rails
 
 _CLEARLY_FASTER = 2.0
 
@@ -20,8 +21,25 @@ def contenders(networks: list[Network], host_count: int) -> list[Network]:
 def choose_network(networks: list[Network], hosts: list[Host]) -> Network | None:
     """Drop clearly slower networks, then prefer the most hosts, then the listed addresses."""
     viable = contenders(networks, len(hosts))
-    fast = [net for net in viable if not any(_clearly_faster(other, net) for other in viable)]
-    return max(fast, key=lambda net: (len(working_hosts(net)), listed_on(net, hosts)), default=None)
+    sizes = {net.name: len(working_hosts(net)) for net in viable}
+    rails = find_rails(hosts)
+    has_rdma = all(any(port.active for port in rails.get(host.name, [])) for host in hosts)
+    # Speed is no reason to leave a host out if TCP only starts the job, or no cable is missing.
+    viable = [
+        net
+        for net in viable
+        if sizes[net.name] == max(sizes.values())
+        or not (has_rdma or is_partial_by_design(net, networks, hosts))
+    ]
+    fast = [net for net in viable if not any(clearly_faster(other, net) for other in viable)]
+    return max(fast, key=lambda net: (sizes[net.name], listed_on(net, hosts)), default=None)
+
+
+def is_partial_by_design(network: Network, networks: list[Network], hosts: list[Host]) -> bool:
+    """Whether each host that it lacks has a partial network of its own, as in a ring of cables."""
+    absent = {host.name for host in hosts} - network.endpoints.keys()
+    partial = (other for other in networks if len(other.endpoints) < len(hosts))
+    return bool(absent) and absent <= {name for other in partial for name in working_hosts(other)}
 
 
 def listed_on(network: Network, hosts: list[Host]) -> int:
@@ -35,7 +53,7 @@ def listed_on(network: Network, hosts: list[Host]) -> int:
     )
 
 
-def _clearly_faster(network: Network, other: Network) -> bool:
+def clearly_faster(network: Network, other: Network) -> bool:
     """Compare the slowest hops. Noise only slows a trial, so `other` is judged by its best."""
     if not network.speeds_gbit_s or not other.speeds_gbit_s:
         return False

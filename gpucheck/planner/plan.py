@@ -1,16 +1,16 @@
 """Chooses each host's ranks, GPUs and environment."""
 
-from collections import defaultdict
-
 from gpucheck.model import nvml
 from gpucheck.model.facts import Gpu, Host, HostFacts
 from gpucheck.model.findings import Finding, worst_first
 from gpucheck.model.network import Endpoint
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Exclusion, HostPlan, Plan
+from gpucheck.planner.binding import bind_near_gpus
 from gpucheck.planner.candidates import version_of
 from gpucheck.planner.devices import choose_backend, gpu_capacity, usable_gpus
-from gpucheck.planner.rdma import rdma_env
+from gpucheck.planner.rdma import rdma_envs
+from gpucheck.planner.user_choice import nccl_selects, site_choice
 
 _RANKS_WITHOUT_A_HOST_LIST = 2
 
@@ -29,10 +29,7 @@ def make_plan(
     capacities = {host.name: gpu_capacity(host, usable[host.name]) for host in members}
     fewest = min(filter(None, capacities.values()), default=0)
 
-    avoided_ports = defaultdict(set)
-    for finding in findings:
-        if finding.rdma_port:
-            avoided_ports[finding.hosts[0]].add(finding.rdma_port)
+    rdma = rdma_envs(members, findings)
 
     planned = []
     for host in members:
@@ -49,9 +46,10 @@ def make_plan(
                 gpus=[gpu.uuid or gpu.label for gpu in rank_gpus],
                 interface=endpoints[host.name][0].interface,
                 address=endpoints[host.name][0].address,
-                env=_network_env(endpoints[host.name])
-                | rdma_env(host.known, avoided_ports[host.name])
+                env=_network_env(host, endpoints[host.name], options)
+                | rdma.get(host.name, {})
                 | gpu_env(host.known, gpus[:ranks]),
+                cpus=bind_near_gpus(host.known, rank_gpus) if options.bind == "auto" else {},
             )
         )
     return Plan(
@@ -82,11 +80,17 @@ def _rank_count(host: Host, gpus: list[Gpu], options: Options) -> int:
     return _RANKS_WITHOUT_A_HOST_LIST if options.hosts is None else host.slots or 1
 
 
-def _network_env(endpoints: list[Endpoint]) -> dict[str, str]:
+def _network_env(host: Host, endpoints: list[Endpoint], options: Options) -> dict[str, str]:
+    names = [endpoint.interface for endpoint in endpoints]
+    own = "" if options.interface else site_choice(host)
+    # Google's plugin ends a job whose setting is not the site's own, letter for letter.
+    is_own = sorted(own.split(",")) == sorted(names) and len(names) == sum(
+        nccl_selects(own, nic.name) for nic in host.known.nics
+    )
     is_ipv6 = version_of(endpoints[0].address) == 6
     return {
         # Without the leading =, eth1 would match eth10 too.
-        "NCCL_SOCKET_IFNAME": "=" + ",".join(endpoint.interface for endpoint in endpoints),
+        "NCCL_SOCKET_IFNAME": own if is_own else "=" + ",".join(names),
         "NCCL_SOCKET_FAMILY": "AF_INET6" if is_ipv6 else "AF_INET",
         "GLOO_SOCKET_IFNAME": endpoints[0].interface,
         "OMPI_MCA_btl_tcp_if_include": endpoints[0].interface,

@@ -20,21 +20,32 @@ def _nics_of(choice: InterfaceChoice, host: Host, ip_version: int) -> list[Nic]:
         inside = [nic for nic in nics if primary(nic).ip in subnet]
         return [preferred_nic(host, inside)] if inside else []
     exact = choice.source == "--interface"
-    return [nic for nic in nics if nccl_selects(choice.value, nic.name, exact=exact)]
+    setting = choice.value or site_choice(host)
+    return [nic for nic in nics if nccl_selects(setting, nic.name, exact=exact)]
 
 
 def nccl_selects(setting: str, name: str, *, exact: bool = False) -> bool:
-    """Match a NIC or a port as NCCL does: an optional ^, an optional =, then names[:port]."""
-    listed = setting.removeprefix("^")
+    """Match a NIC or a port as NCCL does: an optional ^, an optional =, then a list."""
+    entry = matching_entry(setting.removeprefix("^"), name, exact=exact)
+    return bool(entry) != setting.startswith("^")
+
+
+def matching_entry(listed: str, name: str, *, exact: bool = False) -> list[str] | None:
+    """Give the fields of the first NAME[:PORT[:RAIL[:PLANE]]] that matches. Any may be empty."""
     exact = exact or listed.startswith("=")
     device, _, port = name.partition(":")
-    is_listed = any(
-        (device == wanted if exact else device.startswith(wanted))
-        and (not port or not ports or port == ports[0])
-        for wanted, *ports in (entry.split(":") for entry in listed.removeprefix("=").split(","))
-        if wanted
-    )
-    return is_listed != setting.startswith("^")
+    for entry in listed.removeprefix("=").split(","):
+        wanted, *numbers = fields = entry.split(":")
+        is_device = device == wanted if exact else device.startswith(wanted)
+        if wanted and is_device and (not port or numbers[:1] in ([], [""], [port])):
+            return fields
+    return None
+
+
+def site_choice(host: Host) -> str:
+    """Give the NICs that the host's own nccl.conf or environment names, if it names any."""
+    setting = host.known.nccl_setting("NCCL_SOCKET_IFNAME")
+    return setting if len(setting) > 1 else ""  # NCCL reads a shorter one as unset
 
 
 def chosen_networks(nics_by_host: dict[str, list[Nic]]) -> list[Network]:

@@ -1,15 +1,20 @@
 """All the facts about this host."""
 
+import contextlib
 import os
 import socket
 import time
 from pathlib import Path
 
-from gpucheck.model.facts import Counters, HostFacts
-from gpucheck.probes import nics, nvml, pci, rdma, software, system
+import psutil
+
+from gpucheck.model.facts import Counters, Gpu, HostFacts
+from gpucheck.probes import nics, nvml, pci, rdma, software, system, topology
 from gpucheck.probes.kernel_log import read_kernel_log
+from gpucheck.probes.nccl_settings import hide_secrets, read_nccl_settings
 
 _CUDA_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"
 
 
 def read_host(
@@ -20,7 +25,15 @@ def read_host(
     gpus = nvml.read_gpus(range(driver.gpu_count or 0), call_timeout_s)
     pci_gpus = pci.read_pci_gpus()
     pci.locate_unopened(gpus, pci_gpus or [])
-    rdma_ports = rdma.read_rdma_ports()
+    rdma_ports, interfaces = rdma.read_rdma_ports(), nics.read_nics()
+    addresses = [gpu.address for gpu in pci_gpus or []]
+    addresses += filter(
+        None, [*(port.pci for port in rdma_ports), *(nic.pci for nic in interfaces)]
+    )
+    settings = read_nccl_settings()
+    installed = software.read_software(
+        site_mpirun, settings.get("NCCL_NET_PLUGIN", ""), has_gpus=bool(gpus), is_a_copy=is_a_copy
+    )
     ssh_connection = os.environ.get("SSH_CONNECTION", "").split()
     return HostFacts(
         hostname=socket.gethostname(),
@@ -32,16 +45,21 @@ def read_host(
         pci_gpus=pci_gpus,
         confined=pci.is_confined(driver, len(pci_gpus or [])),
         cuda_env={name: os.environ[name] for name in _CUDA_VARIABLES if name in os.environ},
-        software=software.read_software(site_mpirun, has_gpus=bool(gpus), is_a_copy=is_a_copy),
-        nics=nics.read_nics(),
+        software=installed,
+        nics=interfaces,
         routes=nics.read_routes(),
         home=os.path.expanduser("~"),  # noqa: PTH111 (Path.home() raises where there is none)
         rdma_ports=rdma_ports,
-        system=system.read_system(salt),
+        system=system.read_system(
+            hide_secrets(settings, salt), has_net_plugin=bool(installed.net_plugin)
+        ),
         peer_access=nvml.read_peer_access(gpus, call_timeout_s),
         kernel_log=read_kernel_log(call_timeout_s) if gpus or pci_gpus or rdma_ports else [],
         clock_s=time.monotonic(),
         ssh_address=ssh_connection[2] if len(ssh_connection) == 4 else None,
+        pci_places=topology.read_pci_places(addresses, settings.get("NCCL_TOPO_FILE")),
+        numa_cpus=topology.read_numa_cpus(),
+        gpu_users=_gpu_users(gpus),
     )
 
 
@@ -52,3 +70,14 @@ def read_counters(gpu_indices: list[int], call_timeout_s: float) -> Counters:
         kernel_log=read_kernel_log(call_timeout_s),
         clock_s=time.monotonic(),
     )
+
+
+def _gpu_users(gpus: list[Gpu]) -> dict[int, str]:
+    users: dict[int, str] = {}
+    if str(Path("/proc/self/ns/pid").readlink()) != _FIRST_PID_NAMESPACE:
+        return users  # NVML's pids are the host's, and would be other processes' here
+    for pid in (pid for gpu in gpus for pid in gpu.process_ids or []):
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            users[pid] = ascii(f"{process.username()}: {process.name()}")[1:-1]
+    return users

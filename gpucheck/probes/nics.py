@@ -11,6 +11,7 @@ import psutil
 
 from gpucheck.model.facts import Nic, Route
 from gpucheck.probes.sysfs import read_number, read_text
+from gpucheck.probes.topology import pci_address
 
 _LOCAL_ROUTE = 0x80000000
 
@@ -29,6 +30,7 @@ def read_nics() -> list[Nic]:
             mtu=stats[name].mtu,
             speed_mbit_s=_speed_mbit_s(name),
             ipv6_addresses=_ipv6_addresses(addresses),
+            pci=pci_address(Path("/sys/class/net", name, "device")),
         )
         for name, addresses in psutil.net_if_addrs().items()
         if name in stats

@@ -97,6 +97,8 @@ def _gpu_calls(index: int) -> Calls:
         "pcie_lanes": lambda: pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle()),
         "nvlink_peers": nvlink_peers,
         **health_calls(handle),
+        "serial": lambda: pynvml.nvmlDeviceGetSerial(handle()),
+        "has_c2c": lambda: bool(pynvml.nvmlDeviceGetC2cModeInfoV(handle()).isC2cEnabled),
     }
 
 

@@ -46,6 +46,8 @@ class LoadWatch:
         with contextlib.suppress(pynvml.NVMLError):
             generation = pynvml.nvmlDeviceGetCurrPcieLinkGeneration(self._gpu)
             self.load.pcie_generation = max(self.load.pcie_generation or 0, generation)
+            lanes = pynvml.nvmlDeviceGetCurrPcieLinkWidth(self._gpu)
+            self.load.pcie_lanes = max(self.load.pcie_lanes or 0, lanes)
 
 
 def _field(gpu: object, field_id: int, link: int = 0) -> int:
@@ -82,6 +84,16 @@ def _core_temperature_c(gpu: object) -> int:
     return int(pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU))
 
 
+def _slowdown_c(gpu: object) -> int:
+    try:
+        threshold = pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN
+        return int(pynvml.nvmlDeviceGetTemperatureThreshold(gpu, threshold))
+    except pynvml.NVMLError:  # from Ada on, a limit is given as the margin that is left at it
+        margin_at_limit_c = _field(gpu, pynvml.NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT)
+        margin_c = int(pynvml.nvmlDeviceGetMarginTemperature(gpu))
+        return _core_temperature_c(gpu) + margin_c - margin_at_limit_c
+
+
 def _over_nvlinks(count: Callable[[int], int]) -> int:
     counts = []
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
@@ -108,7 +120,8 @@ def _nvlink_recoveries(gpu: object) -> int:
 def _fabric(gpu: object) -> Fabric:
     info = pynvml.c_nvmlGpuFabricInfo_v2_t()
     pynvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info))
-    return Fabric(info.state, info.status)
+    cluster_uuid = bytes(info.clusterUuid).hex() if any(info.clusterUuid) else None
+    return Fabric(info.state, info.status, cluster_uuid, info.cliqueId, info.healthMask)
 
 
 def _inforom_valid(gpu: object) -> bool:
@@ -133,7 +146,7 @@ _QUERIES: dict[str, Callable[[object], object]] = {
     "clock_reasons": _clock_reasons,
     "temperature_c": lambda gpu: (
         _core_temperature_c(gpu),
-        pynvml.nvmlDeviceGetTemperatureThreshold(gpu, pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
+        _slowdown_c(gpu),
     ),
     "memory_temperature_c": lambda gpu: (
         _field(gpu, pynvml.NVML_FI_DEV_MEMORY_TEMP),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpucheck.model.facts import Driver, Gpu, PciGpu
 from gpucheck.model.nvml import LIBRARY_NOT_FOUND
-from gpucheck.probes.sysfs import read_number, read_text
+from gpucheck.probes.sysfs import link_name, read_number, read_text
 
 _NVIDIA_VENDOR = "0x10de"
 _GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers
@@ -54,16 +54,16 @@ def locate_unopened(gpus: list[Gpu], pci_gpus: list[PciGpu]) -> None:
 
 
 def _describe(device: Path) -> PciGpu:
-    driver = device / "driver"
     bridges = [parent for parent in device.resolve().parents if (parent / "config").is_file()]
     configs = {bridge.name: (bridge / "config").read_bytes() for bridge in bridges}
     may_look = all(len(config) >= _BASIC_CONFIG_BYTES for config in configs.values())
     return PciGpu(
         device.name,
-        driver.readlink().name if driver.is_symlink() else None,
+        link_name(device / "driver"),
         slot_lanes=read_number(device.resolve().parent / "max_link_width"),
         iommu=read_text(device / "iommu_group/type") or None,
         acs_bridges=[name for name in configs if _has_acs_on(configs[name])] if may_look else None,
+        device_id=int(read_text(device / "device") or "0", 16) or None,
     )
 
 

@@ -11,13 +11,16 @@ from pathlib import Path
 from gpucheck.model.facts import Mpi, Nccl, Software
 from gpucheck.probes.build import build_id
 from gpucheck.probes.isolation.readings import Calls, read_isolated
+from gpucheck.probes.net_plugin import read_net_plugin
 
 _CUDA_PACKAGES = re.compile(r"cupy(-cuda\d+x)?|nvidia-(nccl|cuda-nvrtc|cuda-runtime)(-cu\d+)?")
 _NCCL_IN_WHEEL = "nvidia/nccl/lib/libnccl.so.2"
 _NCCL_LOAD_TIMEOUT_S = 60.0  # a large file, often on a network disk
 
 
-def read_software(site_mpirun: str | None, *, has_gpus: bool, is_a_copy: bool) -> Software:
+def read_software(
+    site_mpirun: str | None, plugin_setting: str, *, has_gpus: bool, is_a_copy: bool
+) -> Software:
     """Read the software. A copy names its large packages, which are sent only when needed."""
     installed = distributions()
     return Software(
@@ -30,6 +33,7 @@ def read_software(site_mpirun: str | None, *, has_gpus: bool, is_a_copy: bool) -
         },
         nccl=(is_a_copy and _unsent_nccl(installed)) or _read_nccl() if has_gpus else None,
         mpi=_site_mpi(site_mpirun) if site_mpirun else _embedded_mpi(installed, is_a_copy),
+        net_plugin=read_net_plugin(plugin_setting) if has_gpus else None,
     )
 
 

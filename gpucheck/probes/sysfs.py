@@ -13,3 +13,8 @@ def read_text(path: Path) -> str:
 def read_number(path: Path) -> int | None:
     text = read_text(path)
     return int(text) if text.isdigit() else None
+
+
+def link_name(path: Path) -> str | None:
+    """Give the last part of what a link points to, such as a driver's name."""
+    return path.readlink().name if path.is_symlink() else None

@@ -6,7 +6,6 @@ import resource
 from pathlib import Path
 
 from gpucheck.model.facts import System
-from gpucheck.probes.nccl_settings import read_nccl_settings
 from gpucheck.probes.sysfs import read_text
 
 _DEBUG_VARIABLES = (
@@ -22,20 +21,24 @@ _PEER_MEMORY_MODULES = {
 }
 _DMA_BUF_KERNEL = (5, 12)
 _CAP_IPC_LOCK = 1 << 14
-_NET_PLUGIN = "libnccl-net.so"
+# Makers' and products' names in the firmware. A cloud's bare-metal hosts have "metal" in theirs.
+_VIRTUAL_FIRMWARE = re.compile(
+    "Amazon EC2|Google Compute Engine|Virtual Machine|QEMU|KVM|VMware|OpenStack|Xen"
+)
 
 
-def read_system(salt: str) -> System:
+def read_system(nccl_settings: dict[str, str], *, has_net_plugin: bool) -> System:
     return System(
         is_virtual=_is_virtual(),
         shm_free_bytes=_shm_free_bytes(),
         memlock_bytes=_memlock_bytes(),
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE),
         debug_variables=[name for name in _DEBUG_VARIABLES if os.environ.get(name, "0") != "0"],
-        nccl_settings=read_nccl_settings(salt),
-        has_net_plugin=_has_net_plugin(),
+        nccl_settings=nccl_settings,
+        has_net_plugin=has_net_plugin,
         has_verbs=any(Path("/dev/infiniband").glob("uverbs*")),
         gpudirect=_gpudirect(),
+        has_imex_channel=any(Path("/dev/nvidia-caps-imex-channels").glob("channel*")),
     )
 
 
@@ -43,7 +46,13 @@ def _is_virtual() -> bool:
     with Path("/proc/cpuinfo").open() as cpus:
         # One processor is enough; a large host is slow to list them all.
         flags = next((line for line in cpus if line.startswith("flags")), "")
-    return "hypervisor" in flags.split()
+    if flags:
+        return "hypervisor" in flags.split()
+    # Arm has no such flag.
+    firmware = " ".join(
+        read_text(Path("/sys/class/dmi/id", f)) for f in ("sys_vendor", "product_name")
+    )
+    return bool(_VIRTUAL_FIRMWARE.search(firmware)) and "metal" not in firmware
 
 
 def _shm_free_bytes() -> int | None:
@@ -61,12 +70,6 @@ def _memlock_bytes() -> int | None:
     is_outermost = read_text(Path("/proc/self/uid_map")).endswith(str(2**32 - 1))
     is_exempt = is_outermost and any(int(mask, 16) & _CAP_IPC_LOCK for mask in capabilities)
     return None if is_exempt or limit == resource.RLIM_INFINITY else limit
-
-
-def _has_net_plugin() -> bool:
-    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-    in_a_folder = any(os.access(Path(folder, _NET_PLUGIN), os.R_OK) for folder in folders)
-    return in_a_folder or f"/{_NET_PLUGIN}\0" in read_text(Path("/etc/ld.so.cache"))
 
 
 def _gpudirect() -> str | None:

@@ -3,7 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gpucheck.model.report import EXIT_PASSED, Report
-from gpucheck.render import figures, summary
+from gpucheck.render import details, figures, inventory, summary
 from gpucheck.render.folding import fold_findings
 from gpucheck.render.measured import measured_lines
 from gpucheck.render.performance import performance_lines
@@ -20,13 +20,17 @@ def to_html(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    after_fixes = summary.after_fixes_lines(report.after_fixes.plan) if report.after_fixes else []
     return environment.get_template("report.html").render(
         report=report,
         verdict=verdict(report),
         tone=report.status if report.exit_code == EXIT_PASSED else "fail",
         finished=summary.finished_at(report),
         findings=fold_findings(report.findings),
-        hosts=[line.plain.strip() for line in summary.host_lines(report.hosts)][1:],
+        columns=inventory.COLUMNS,
+        inventory=inventory.inventory(report),
+        checks=details.check_rows(report),
+        after_fixes=[line.plain.strip() for line in after_fixes],
         plan=[line.plain.strip() for line in summary.plan_lines(report)],
         measured=[*measured_lines(report), *performance_lines(report)],
         heat_maps=list(figures.heat_maps(report)),

@@ -29,7 +29,7 @@ def _blocks(report: Report) -> Iterator[str]:
             yield _verbatim(group.details)
     if len(folded) > _MOST_FINDINGS:
         yield f"{len(folded) - _MOST_FINDINGS} more findings are in the JSON report."
-    lines = [line.plain for line in summary.host_lines(report.hosts)] if report.hosts else []
+    lines = [line.plain for line in summary.host_lines(report)]
     lines += [line.plain for line in summary.plan_lines(report)]
     lines += measured_lines(report)
     lines += performance_lines(report)

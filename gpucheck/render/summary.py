@@ -1,7 +1,7 @@
 """Hosts, findings, plan and verdict, as lines for a terminal. Alike hosts share a line."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from rich.text import Text
@@ -10,45 +10,69 @@ from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
 from gpucheck.model.hostnames import fold
-from gpucheck.model.plan import Plan
+from gpucheck.model.plan import HostPlan, Plan
 from gpucheck.model.report import EXIT_PASSED, EXIT_UNKNOWN, Report
-from gpucheck.model.units import counted, dotted
+from gpucheck.model.units import counted
 from gpucheck.planner.mpirun import shell_lines
 from gpucheck.render.folding import IN_FULL, fold_findings
+from gpucheck.render.inventory import COLUMNS, inventory
+from gpucheck.render.table import padded
 from gpucheck.render.text import printable
+from gpucheck.render.topology import draw_hosts
 from gpucheck.render.verdict import verdict
 
 _STYLES = {"fail": "red", "unknown": "magenta", "warn": "yellow", "skip": "cyan", "pass": "green"}
 _INDENT = " " * 8
 _SHOWN_OF_MANY = 2
+_ODD = "bold yellow"
+_SHOWN_SETTINGS = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA")
+_MOST_HOSTS_IN_A_COMMAND = 4  # each takes several lines of a screen
+_CHANGES = {"fail": "worse", "pass": "better", "skip": "changed"}
 
 
 def line(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def host_lines(hosts: list[Host]) -> Iterator[Text]:
-    yield line("Hosts", "bold")
-    yield from _grouped((host.name, _describe_host(host)) for host in hosts)
+def host_lines(report: Report) -> Iterator[Text]:
+    rows = inventory(report)
+    if rows:
+        yield line("Hosts", "bold")
+    for row, cells in zip(rows, padded([(row.hosts, *row.cells) for row in rows]), strict=True):
+        styles = (_ODD if column in row.odd_columns else "" for column in ("", *COLUMNS))
+        text = Text.assemble("  ", *zip(cells, styles, strict=True))
+        if row.odd_columns:
+            text.append(f"<- other {' and '.join(row.odd_columns)}", _ODD)
+        text.rstrip()
+        yield text
 
 
-def finding_lines(findings: list[Finding]) -> Iterator[Text]:
+def topology_lines(hosts: list[Host]) -> Iterator[Text]:
+    for position, (heading, drawing) in enumerate(draw_hosts(hosts)):
+        yield from [line("")] * bool(position)
+        yield line(heading, "bold")
+        yield from (line(text, _ODD if differs else "") for text, differs in drawing)
+
+
+def finding_lines(findings: list[Finding], *, are_changes: bool = False) -> Iterator[Text]:
     """A long list of one kind is shortened to fit a screen, but still names every device."""
     by_kind = defaultdict(list)
     for group in fold_findings(findings):
         by_kind[group.status, group.first.id].append(group)
     for (status, cause), groups in by_kind.items():
-        is_short = len(groups) <= IN_FULL or cause == Cause.HARMLESS
+        is_short = len(groups) <= IN_FULL or cause == Cause.HARMLESS or are_changes
+        word = _CHANGES.get(status, "worse") if are_changes else status
+        label = word.upper().ljust(len(_INDENT)), f"bold {_STYLES.get(status, 'cyan')}"
         shown = groups if is_short else groups[:_SHOWN_OF_MANY]
         for group in shown:
-            yield _headline(status, group.hosts, group.first.summary, cause)
+            yield _headline(label, group.hosts, group.first.summary, cause)
             # The dash keeps a CI runner from taking a quoted line for one of its commands.
             yield from (line(f"{_INDENT}- {text}", "dim") for text in group.evidence)
             if group.first.fix:
                 yield line(f"{_INDENT}{group.fix_label}: {group.first.fix}")
         if rest := groups[len(shown) :]:
             devices = _devices((name, more.first) for more in rest for name in more.names)
-            yield _headline(status, "", f"{len(rest)} more of this kind{devices}", cause)
+            yield _headline(label, "", f"{len(rest)} more of this kind{devices}", cause)
 
 
 def _devices(findings: Iterable[tuple[str, Finding]]) -> str:
@@ -60,9 +84,9 @@ def _devices(findings: Iterable[tuple[str, Finding]]) -> str:
     return f": {'; '.join(named)}" if named else ""
 
 
-def _headline(status: str, hosts: str, summary: str, cause: str) -> Text:
+def _headline(label: tuple[str, str], hosts: str, summary: str, cause: str) -> Text:
     return Text.assemble(
-        (status.upper().ljust(len(_INDENT)), f"bold {_STYLES.get(status, 'cyan')}"),
+        label,
         line(f"{hosts}: " if hosts else "", "bold"),
         line(summary),
         (f" [{cause}]", "dim"),
@@ -81,13 +105,7 @@ def plan_lines(report: Report) -> Iterator[Text]:
         where = f"training on {'GPUs' if plan.uniform_gpus else 'CPUs'}, over MPI"
     size = f"{counted(plan.ranks, 'rank')} on {counted(len(plan.hosts), 'host')}"
     yield line(f"Plan: {size}, {where}", "bold")
-    yield from _grouped(
-        (
-            host.name,
-            f"{counted(host.ranks, 'rank')}, NCCL_SOCKET_IFNAME={host.env['NCCL_SOCKET_IFNAME']}",
-        )
-        for host in plan.hosts
-    )
+    yield from _host_plans(plan)
     left_out: defaultdict[Cause, dict[str | None, list[str]]] = defaultdict(dict)
     for exclusion in plan.excluded:
         left_out[exclusion.finding].setdefault(exclusion.gpu, []).append(exclusion.host)
@@ -96,9 +114,28 @@ def plan_lines(report: Report) -> Iterator[Text]:
         yield line(f"  left out: {'; '.join(parts)} ({cause})")
 
 
-def nccl_tests_lines(plan: Plan, command: str) -> Iterator[Text]:
-    heading = f"For your own nccl-tests, use -g {plan.uniform_gpus}. On {plan.hosts[0].name}, run:"
-    yield line(heading, "bold")
+def after_fixes_lines(plan: Plan) -> Iterator[Text]:
+    size = f"{counted(plan.ranks, 'rank')} on {counted(len(plan.hosts), 'host')}"
+    flag = f", and -g {plan.uniform_gpus} for nccl-tests" if plan.uniform_gpus else ""
+    yield line(f"After the fixes above: {size}{flag}", "bold")
+    yield from _host_plans(plan)
+
+
+def _host_plans(plan: Plan) -> Iterator[Text]:
+    def describe(host: HostPlan) -> str:
+        parts = [counted(host.ranks, "rank")]
+        parts += (f"{name}={host.env[name]}" for name in _SHOWN_SETTINGS if name in host.env)
+        return ", ".join(parts + ["bound to the cores near their GPUs"] * bool(host.cpus))
+
+    return _grouped((host.name, describe(host)) for host in plan.hosts)
+
+
+def nccl_tests_lines(plan: Plan, command: str, *, in_full: bool) -> Iterator[Text]:
+    advice = f"For your own nccl-tests, use -g {plan.uniform_gpus}."
+    if not in_full and len(plan.hosts) > _MOST_HOSTS_IN_A_COMMAND:
+        yield line(f"{advice} -v prints the mpirun command.", "bold")
+        return
+    yield line(f"{advice} On {plan.hosts[0].name}, run:", "bold")
     yield from map(line, command.split("\n"))
 
 
@@ -116,23 +153,6 @@ def finished_at(report: Report) -> str:
     if report.finished_unix_s is None:
         return ""
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(report.finished_unix_s))
-
-
-def _describe_host(host: Host) -> str:
-    if host.facts is None:
-        return "not read"
-    driver, software = host.facts.driver, host.facts.software
-    models = Counter(gpu.name or "unreadable GPU" for gpu in host.facts.gpus)
-    parts = [" + ".join(f"{count} x {model}" for model, count in sorted(models.items()))]
-    parts[0] = parts[0] or "no GPU seen"
-    versions = {
-        "driver": driver.version,
-        "CUDA": driver.cuda_version and dotted(driver.cuda_version),
-        "NCCL": software.nccl and software.nccl.version and dotted(software.nccl.version),
-        "CuPy": software.cupy_version,
-        "gpucheck": software.gpucheck.partition("+")[0],
-    }
-    return ", ".join(parts + [f"{name} {version}" for name, version in versions.items() if version])
 
 
 def _grouped(descriptions: Iterable[tuple[str, str]]) -> Iterator[Text]:

@@ -9,7 +9,7 @@ from rich.text import Text
 from gpucheck.model.report import Report
 from gpucheck.model.sweep import Case, Row
 from gpucheck.model.units import format_size
-from gpucheck.render import nccl_tests, rows, summary
+from gpucheck.render import details, nccl_tests, rows, summary
 from gpucheck.render.chart import chart
 from gpucheck.render.measured import measured_lines
 from gpucheck.render.performance import performance_lines
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 class Terminal(Progress):
     _keeps_stdout_free = False  # for another format, as --json does
 
-    def __init__(self, *, as_json: bool, show_launch: bool) -> None:
+    def __init__(self, *, as_json: bool, show_launch: bool, is_verbose: bool = False) -> None:
         self._status = Console(stderr=True, soft_wrap=True)
         self._out = self._status if as_json or self._keeps_stdout_free else Console(soft_wrap=True)
         self._as_json, self._show_launch = as_json, show_launch
-        self._is_copying = False
+        self._is_verbose, self._is_copying = is_verbose, False
         self._shown: set[str] = set()
         self._report: Report | None = None
         self._case: Case | None = None  # of the latest row
@@ -63,14 +63,19 @@ class Terminal(Progress):
 
     def planned(self, report: Report) -> None:
         self._report = report
-        self._print(summary.host_lines(report.hosts) if report.hosts else [])
+        is_topo = report.command == "topo"
+        self._print(summary.topology_lines(report.hosts) if is_topo else summary.host_lines(report))
+        if self._is_verbose:
+            self._print(map(line, details.device_lines(report)))
         self._print_new_findings(report)
         if plan := report.plan:
             self._print(summary.plan_lines(report))
-            if report.nccl_tests_command:
-                self._print(summary.nccl_tests_lines(plan, report.nccl_tests_command))
+            if command := report.nccl_tests_command:
+                self._print(summary.nccl_tests_lines(plan, command, in_full=self._is_verbose))
             if self._show_launch and report.launch:
                 self._print(summary.launch_lines(plan, report.launch))
+        if after := report.after_fixes:
+            self._print(summary.after_fixes_lines(after.plan))
         if self._bar and (sweep := report.sweep) and sweep.cycles:
             self._bar.expect(len(sweep.sizes_bytes()) * len(report.cases) * sweep.cycles)
 
@@ -99,6 +104,8 @@ class Terminal(Progress):
             self._print(map(line, chart(report.results, ascii_only=self._out.options.ascii_only)))
         self._print(map(line, [*measured_lines(report), *performance_lines(report)]))
         self._print_new_findings(report)
+        if self._is_verbose:
+            self._print(map(line, details.check_lines(report)))
         self._print([summary.verdict_line(report)], gap=False)
 
     def replay(self, report: Report) -> None:
@@ -122,7 +129,7 @@ class Terminal(Progress):
     def _print_new_findings(self, report: Report) -> None:
         new = [finding for finding in report.findings if repr(finding) not in self._shown]
         self._shown.update(map(repr, new))
-        self._print(summary.finding_lines(new))
+        self._print(summary.finding_lines(new, are_changes=report.command == "diff"))
 
     def _print(self, lines: Iterable[Text], *, gap: bool = True) -> None:
         if block := list(lines):

@@ -13,8 +13,8 @@ _ROUNDS_IN_PACE = 50
 
 
 class TrainingTerminal(Terminal):
-    def __init__(self, *, as_json: bool, show_launch: bool) -> None:
-        super().__init__(as_json=as_json, show_launch=show_launch)
+    def __init__(self, *, as_json: bool, show_launch: bool, is_verbose: bool = False) -> None:
+        super().__init__(as_json=as_json, show_launch=show_launch, is_verbose=is_verbose)
         self._recent: deque[Round] = deque(maxlen=_ROUNDS_IN_PACE)
         self._last_line = time.monotonic()
         self._accuracy = ""

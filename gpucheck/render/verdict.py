@@ -12,6 +12,8 @@ from gpucheck.render.folding import fold_findings
 def verdict(report: Report) -> str:
     if report.command == "explain":
         return _explained(report)
+    if report.command == "diff":
+        return _compared(report)
     if report.run and report.run.exit_status:
         return f"FAILED{_coverage(report)}: the job's exit status is {report.run.exit_status}"
     if report.exit_code == EXIT_PASSED:
@@ -79,6 +81,13 @@ def _trained(training: Training) -> str:
         reached = f", to {name.replace('_', ' ', 1)} {metrics[name]:.4g}"
     sites = f" on {counted(len(training.sites), 'site')}" if training.sites else ""
     return f"trained for {counted(len(training.history), training.unit)}{sites}{reached}"
+
+
+def _compared(report: Report) -> str:
+    changes = fold_findings(report.findings)
+    if worse := sum(group.first.is_problem for group in changes):
+        return f"FAILED: {counted(worse, 'change')} for the worse"
+    return f"PASSED: nothing {'is worse' if changes else 'has changed'}"
 
 
 def _explained(report: Report) -> str:

@@ -12,6 +12,7 @@ from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
 from gpucheck.model.trial import Exercise
 from gpucheck.planner.plan import gpu_env
+from gpucheck.planner.rails import find_rails
 from gpucheck.runtime.launcher.cluster import Cluster
 from gpucheck.runtime.protocol import messages
 
@@ -61,8 +62,7 @@ def copy_between_gpus(cluster: Cluster, plan: Plan, options: Options) -> Iterato
         host.name: messages.CopyBetweenGpus(host.gpus, host.env, options.timeout_s)
         for host in plan.hosts
         if len(host.gpus) > 1
-        and (system := cluster.by_name[host.name].known.system)
-        and system.nccl_settings.get("NCCL_P2P_DISABLE") != "1"
+        and cluster.by_name[host.name].known.nccl_setting("NCCL_P2P_DISABLE") != "1"
     }
     if requests:
         cluster.begin("copying between GPUs")
@@ -87,5 +87,6 @@ def read_counters(cluster: Cluster, options: Options) -> Iterator[Finding]:
         if reply.counters is None:
             summary = "its error counters could not be read a second time"
             yield Finding(Cause.GPU_UNREADABLE, "unknown", [name], summary, [reply.error])
+    rails = find_rails(cluster.hosts)
     for host in cluster.hosts:
-        yield from check_growth(host, options)
+        yield from check_growth(host, rails.get(host.name, []), options)

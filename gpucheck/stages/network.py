@@ -4,7 +4,11 @@ from typing import NamedTuple
 
 from gpucheck.checks.host.drift import check_links
 from gpucheck.checks.network.reachability import check_networks, dead_network, failing_hosts
-from gpucheck.checks.network.user_choice import check_selection, check_tested_choice
+from gpucheck.checks.network.user_choice import (
+    check_overridden,
+    check_selection,
+    check_tested_choice,
+)
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.network import Endpoint, InterfaceChoice, Network
@@ -12,7 +16,7 @@ from gpucheck.model.plan import Plan
 from gpucheck.planner.candidates import candidate_networks, endpoint, primary, shared_addresses
 from gpucheck.planner.network import choose_network
 from gpucheck.planner.paths import working_hosts
-from gpucheck.planner.user_choice import chosen_networks, chosen_nics
+from gpucheck.planner.user_choice import chosen_networks, chosen_nics, site_choice
 from gpucheck.runtime.launcher.cluster import Cluster
 from gpucheck.stages.survey import Survey
 
@@ -33,8 +37,23 @@ def settle_network(
     if choice:
         verdict = _test_choice(cluster, hosts, choice, shared)
     else:
-        verdict = _find_best(cluster, hosts, shared)
+        verdict = _sites_or_best(cluster, hosts, shared)
     return verdict._replace(findings=[*verdict.findings, *check_links(hosts, verdict.endpoints)])
+
+
+def _sites_or_best(cluster: Cluster, hosts: list[Host], shared: set[str]) -> NetworkVerdict:
+    """Keep the NICs that every host's own settings name, if they work."""
+    refusals = []
+    # A list of NICs to avoid, such as ^docker0, leaves the choice open.
+    if len(hosts) > 1 and all(site_choice(host)[:1] not in ("", "^") for host in hosts):
+        sites = _test_choice(cluster, hosts, InterfaceChoice("NCCL_SOCKET_IFNAME", ""), shared)
+        if sites.endpoints:
+            return sites
+        refusals, hosts = sites.findings, [host for host in hosts if not host.failure]
+    best = _find_best(cluster, hosts, shared)
+    return best._replace(
+        findings=[*best.findings, *check_overridden(hosts, best.endpoints, refusals)]
+    )
 
 
 def _find_best(cluster: Cluster, hosts: list[Host], shared: set[str]) -> NetworkVerdict:

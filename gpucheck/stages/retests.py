@@ -37,7 +37,7 @@ class Retests:
 
     def test(self, groups: Sequence[Sequence[Member]]) -> list[Proof]:
         kind = "GPUs" if groups and groups[0][0].gpu else "hosts"
-        proofs = self._prove([self.parts.plan(group) for group in groups], f"testing {kind} apart")
+        proofs = self.prove([self.parts.plan(group) for group in groups], f"testing {kind} apart")
         for group, proof in zip(groups, proofs, strict=True):
             if not proof.passed:
                 self.failures |= dict.fromkeys(group, proof)
@@ -56,7 +56,7 @@ class Retests:
                 if not cure.switch and self._may_cure(switch, proof) and taken.isdisjoint(names):
                     retried.append((cure, with_env(proof.plan, switch.env)))
                     taken |= names
-            proofs = self._prove([plan for _, plan in retried], f"trying {', '.join(switch.env)}")
+            proofs = self.prove([plan for _, plan in retried], f"trying {', '.join(switch.env)}")
             for (cure, _), proof in zip(retried, proofs, strict=True):
                 cure.tried.append(switch)
                 cure.switch = switch if proof.passed else None
@@ -71,7 +71,7 @@ class Retests:
         ports = (port for host in plan.hosts for port in self._hosts[host.name].known.rdma_ports)
         return len(plan.hosts) > 1 and any(port.active for port in ports)
 
-    def _prove(self, plans: list[Plan], stage: str) -> list[Proof]:
+    def prove(self, plans: list[Plan], stage: str) -> list[Proof]:
         if not plans:
             return []
         self.rounds += 1

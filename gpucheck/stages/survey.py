@@ -48,14 +48,26 @@ class Survey:
         self._forget_lost_hosts()
 
     def time_hops(self, network: Network, hops: list[paths.Pair]) -> list[HopSpeed]:
-        """Time the hops at once. No two may share a target, and a lost host gives no speed."""
-        sources = {target: source for source, target in hops if source in network.endpoints}
+        """Time the hops at once. No two may share a source or a target. A lost host gives none."""
+        sources = {
+            target: source
+            for source, target in hops
+            if {source, target} <= network.endpoints.keys()
+        }
         requests = {
             target: messages.MeasureSpeed(self._peer(network, source), _SPEED_TRIAL_S)
             for target, source in sources.items()
         }
         replies = self._cluster.ask(requests, messages.Speed, _REPLY_TIMEOUT_S)
-        return [HopSpeed(sources[n], n, round(speed.gbit_s, 4)) for n, speed in replies.items()]
+        asked = dict.fromkeys(sources.values(), messages.CountResent())
+        counts = self._cluster.ask(asked, messages.Resent, _REPLY_TIMEOUT_S)
+        return [
+            HopSpeed(
+                source, target, round(replies[target].gbit_s, 4), c.sent_packets, c.resent_packets
+            )
+            for target, source in sources.items()
+            if target in replies and (c := counts.get(source))
+        ]
 
     def _listen(self) -> list[str]:
         addresses = defaultdict(set)

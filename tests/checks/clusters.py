@@ -26,6 +26,7 @@ from gpucheck.model.network import Endpoint
 from gpucheck.model.report import Report
 from gpucheck.model.trial import Figures, Load, Trial
 from gpucheck.model.units import GIB
+from gpucheck.planner.rails import find_rails
 from tests.builders import gpu, host, options, plan_for
 
 SYSTEM = System(
@@ -129,7 +130,10 @@ def findings_for(hosts, **settings):
     findings += check_links(read, {machine.name: [Endpoint("eth0", "")] for machine in read})
     findings += [*check_loads(read, asked.policy.thresholds), *check_speeds(read, asked.policy)]
     for machine in read:
-        findings += [*check_growth(machine, asked), *check_peer_copies(machine)]
+        findings += [
+            *check_growth(machine, find_rails(read).get(machine.name, []), asked),
+            *check_peer_copies(machine),
+        ]
     return findings
 
 

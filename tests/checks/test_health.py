@@ -7,7 +7,6 @@ from gpucheck.checks.job.exercise import (
     check_unmeasured,
 )
 from gpucheck.checks.job.launch import check_trial
-from gpucheck.checks.registry import check_hosts
 from gpucheck.model.facts import (
     Driver,
     Fabric,
@@ -18,7 +17,7 @@ from gpucheck.model.facts import (
 from gpucheck.model.policy import Expectations, Policy, Thresholds
 from gpucheck.model.trial import Load, PeerCopies, Trial
 from gpucheck.model.units import GIB, MIB
-from tests.builders import options, plan_for
+from tests.builders import plan_for
 from tests.checks.clusters import (
     P2P,
     card,
@@ -50,6 +49,10 @@ BRIDGED = [{"nvlink_peers": ["0000:03:00.0"] * 12}, {"nvlink_peers": ["0000:02:0
 SWITCHED = {"nvlink_peers": ["switch"] * 12}
 ROCE = {"link_layer": "Ethernet"}
 SMALL_SHM = {"shm_free_bytes": 64 * MIB}
+GT_710 = PciGpu("0000:09:00.0", "nouveau", device_id=0x128B)
+EFA = port(link_layer="Unspecified")
+GEFORCE = {"name": "NVIDIA GeForce RTX 4090"}
+IDLE_GEFORCE = GEFORCE | {"clock_reasons": 0x1, "pcie_lanes_now": 4}
 NO_DRIVER = Driver(errors={"loaded": ReadError("not found", 12)})
 
 FALSE_ALARMS = {
@@ -96,7 +99,22 @@ FALSE_ALARMS = {
     "an unbridged card beside a bridged pair": [node(cards=[*BRIDGED, {}])],
     "no NVLink counter on a new card": later(card(errors={"nvlink_crc_errors": ReadError("", 3)})),
     "no NVSwitch": card(fabric=Fabric(0, 0)),
-    "a fabric that is starting": card(fabric=Fabric(2, 0)),
+    "an old display card": [
+        node(cards=[{}], pci_gpus=[PciGpu("0000:02:00.0", "nvidia", device_id=0x20F1), GT_710])
+    ],
+    "the same on a launcher": [node(cards=[], driver=NO_DRIVER, pci_gpus=[GT_710])],
+    "virtual machines that each have one GPU of a board": [
+        node(name, [{"name": "A100-SXM4", "nvlink_peers": ["switch"] * links}])
+        for name, links in (("a", 0), ("b", 12), ("c", 12))
+    ],
+    "a board's GPUs in a virtual machine, without its switches": [
+        node(cards=[{"name": "A100-SXM4"}] * 2, system={"is_virtual": True})
+    ],
+    "the page cache in a coherent GPU's memory": card(has_c2c=True, free_bytes=MIB),
+    "a GeForce link that narrows when idle": exercised(
+        *[{"load": Load(pcie_lanes=16)}] * 2, hosts=[node(cards=[IDLE_GEFORCE, GEFORCE])]
+    ),
+    "one receiver that was not ready": counting("rnr_nak_retry_err", 0, 1),
     "no peer access": [replace(node(), peer_copies=PeerCopies(copies=[], finished=True))],
     "exclusive mode while idle": card(compute_mode=3),
     "a display server's memory": card(free_bytes=GIB),
@@ -153,7 +171,7 @@ FALSE_ALARMS = {
         port(), port(1, False), others=[port(), port(1, rate=25)]
     ),
     "slower storage ports": fabric(port(), port(1, rate=100), others=[port(), port(1, rate=100)]),
-    "EFA, which has no GIDs": fabric(port(link_layer="Unspecified")),
+    "EFA, which has no GIDs": fabric(EFA, others=[EFA]),
     "GID indices that differ by host": fabric(
         port(**ROCE, roce_v2_gids=[3]), others=[port(**ROCE, roce_v2_gids=[5])]
     ),
@@ -200,6 +218,38 @@ FAULTS = [
     (card(temperature_c=(85, 90)), "gpu-hot", "warn"),
     (card(clock_reasons=0x20), "gpu-throttled", "warn"),
     (card(fabric=Fabric(3, 999)), "fabric-manager", "fail"),
+    (card(fabric=Fabric(2, 0)), "fabric-manager", "fail"),
+    (
+        [node(cards=[SWITCHED | {"fabric": Fabric(3, 0, health_mask=0xA9)}] * 2)],
+        "nvlink-error",
+        "warn",
+    ),
+    ([node(cards=[{"fabric": Fabric(3, 0)}] * 2)], "nvlink-error", "fail"),
+    ([node(cards=[{"name": "A100-SXM4"}] * 2)], "nvlink-error", "fail"),
+    (
+        [
+            node(
+                cards=[{}],
+                pci_gpus=[
+                    PciGpu(f"0000:0{n}:00.0", d, device_id=0x20F1)
+                    for n, d in ((2, "nvidia"), (3, None))
+                ],
+            )
+        ],
+        "gpu-missing",
+        "warn",
+    ),
+    (
+        exercised(
+            {"load": Load(pcie_lanes=4)},
+            {"load": Load(pcie_lanes=16)},
+            hosts=[node(cards=[IDLE_GEFORCE, GEFORCE])],
+        ),
+        "pcie-degraded",
+        "warn",
+    ),
+    (counting("rnr_nak_retry_err", 0, 101), "rdma-errors", "warn"),
+    (counting("retrans_timeout_events", 0, 11), "rdma-errors", "warn"),
     (card(errors={"remapped_rows": ReadError("Unknown Error", 999)}), "gpu-unreadable", "unknown"),
     ([node(cards=[{"pcie_lanes_now": 4}], bus={"slot_lanes": 16})], "pcie-degraded", "warn"),
     ([node(cards=[{}, SWITCHED, SWITCHED])], "nvlink-error", "fail"),
@@ -265,12 +315,6 @@ def test_a_fixed_gid_index_must_suit_every_host():
     gids = {"a": [1, 5], "b": [1, 3]}
     hosts = [node(n, system=fixed, rdma_ports=[port(**ROCE, roce_v2_gids=gids[n])]) for n in gids]
     assert problems(hosts) == {("roce-gid", "fail", "a")}
-
-
-def test_only_the_host_with_a_bad_port_gets_an_exact_hca():
-    hosts = fabric(port(1, False), port(10), others=[port(1), port(10)])
-    plan = plan_for(hosts, check_hosts(hosts, options()))
-    assert [machine.env.get("NCCL_IB_HCA") for machine in plan.hosts] == ["=mlx5_10:1", None, None]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from gpucheck.checks.job.baseline import check_baseline
 from gpucheck.checks.job.performance import assess, check_gates
@@ -17,6 +18,7 @@ from gpucheck.render.rows import HEADER, format_row
 from gpucheck.runtime.agent.nccl_log import transport_in
 from gpucheck.runtime.rank.nccl_log import direct_log
 from tests.builders import gpu, host, plan_for
+from tests.checks.clusters import SYSTEM
 
 SWEEP = Sweep(collective="allreduce")
 
@@ -79,9 +81,10 @@ def test_the_ceiling_between_hosts(collective, transport, hca, gb_s):
         RdmaPort("mlx5_1:1", True, 200),
         RdmaPort("x:1", False, 10),
     ]
-    hosts = [host(name, bridged((0, 1)), rdma_ports=ports) for name in "ab"]
+    system = replace(SYSTEM, nccl_settings={"NCCL_IB_HCA": hca})
+    hosts = [host(name, bridged((0, 1)), rdma_ports=ports, system=system) for name in "ab"]
     row = COLLECTIVES[collective]
-    traffic = Traffic({transport}, hca, row.network_load, row.uses_every_nic)
+    traffic = Traffic({transport}, row.network_load, row.uses_every_nic)
     assert slowest_link(plan_for(hosts), SWEEP, hosts, traffic).gb_s == gb_s
 
 

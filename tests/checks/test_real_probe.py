@@ -15,7 +15,7 @@ STORED = (REPOSITORY / "tests/fixtures/schema1-probe-h200.json").read_bytes()
 
 def test_it_raises_no_alarm_and_is_planned():
     """It has an old PCIe replay, unsupported counters and an interrupt in the kernel's log."""
-    assert [*check_hosts([HOST], options()), *check_growth(HOST, options())] == []
+    assert [*check_hosts([HOST], options()), *check_growth(HOST, [], options())] == []
     plan = plan_for([HOST])
     assert (plan.backend, plan.hosts[0].gpus) == ("nccl", [HOST.known.gpus[0].uuid])
 

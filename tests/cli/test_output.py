@@ -1,8 +1,18 @@
+from msgspec.structs import replace
+
+from gpucheck.checks.registry import check_hosts
+from gpucheck.checks.statuses import check_statuses
 from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Driver
 from gpucheck.model.findings import Finding
+from gpucheck.model.network import Endpoint
 from gpucheck.model.report import Report
+from gpucheck.planner.mpirun import nccl_tests_command
+from gpucheck.planner.plan import make_plan
+from gpucheck.render.html import to_html
 from gpucheck.render.terminal import Terminal
-from tests.builders import gpu, host
+from tests.builders import gpu, host, options
+from tests.checks.clusters import node
 
 
 def test_outside_text_stays_text(capsys):
@@ -15,3 +25,31 @@ def test_outside_text_stays_text(capsys):
     shown = capsys.readouterr().out
     assert shown.count(r"[red]\x1b]0;owned\x07\n:smile:") == 6
     assert "\x1b" not in shown
+
+
+def large_report(count, **odd):
+    hosts = [node(f"node{n:03}", **odd if n == 17 else {}) for n in range(1, count + 1)]
+    findings = check_hosts(hosts, options())
+    endpoints = {one.name: [Endpoint("eth0", "192.0.2.1")] for one in hosts}
+    plan = make_plan(hosts, findings, endpoints, options())
+    command = nccl_tests_command(plan, hosts, options())
+    report = Report(
+        command="probe", hosts=hosts, findings=findings, plan=plan, nccl_tests_command=command
+    )
+    return replace(report, checks=check_statuses(report, options())).concluded(0)
+
+
+def test_sixty_five_hosts_fit_one_screen_and_the_odd_one_is_plain(capsys):
+    report = large_report(65, driver=Driver(True, 2, "550.54", (13, 0)))
+    Terminal(as_json=False, show_launch=False).replay(report)
+    lines = capsys.readouterr().out.splitlines()
+    assert sum(len(line) // 100 + 1 for line in lines) <= 24
+    assert lines[1].split()[0] == "node[001-016,018-065]"
+    assert (lines[2].split()[0], lines[2].endswith("<- other driver")) == ("node017", True)
+
+
+def test_the_page_folds_hosts_and_marks_the_odd_one():
+    page = to_html(large_report(500, driver=Driver(True, 2, "<b>550", (13, 0))))
+    assert page.count('<th scope="row">') == 4  # two in the inventory, and two in the grid
+    assert "<mark>&lt;b&gt;550</mark>" in page
+    assert page.count('title="drift: warn"') == 1

@@ -5,6 +5,7 @@
  * over 1024 elements only, corrupt, skip or stall-large.
  * A GPU's own faults, from the table, apply in any job: it taints what it sends, or it wedges;
  * hangs-NAME hangs unless NCCL_NAME_DISABLE is set; lags slows it.
+ * HOSTNAME.port holds "PORT FAULT": that fault applies where NCCL_IB_HCA allows the port.
  * NCCL_DOUBLE_VIA is the transport that it logs. HOSTNAME.nccl holds the version code.
  */
 #include "host_file.h"
@@ -17,7 +18,7 @@
 #include <sys/random.h>
 
 enum { SYSTEM_ERROR = 2, INVALID_USAGE = 5, TIMEOUT = 8 };
-enum { SUM, PROD, MAX, MIN, AVG, EVERYONE = -1 };
+enum { SUM, PROD, MAX, MIN, AVG, MULSUM = 99, EVERYONE = -1 };
 enum { MAILBOX_BYTES = 1 << 24, FLOAT = 7 };
 
 static const struct { int bytes, mantissa_bits; } TYPES[] = {
@@ -25,7 +26,7 @@ static const struct { int bytes, mantissa_bits; } TYPES[] = {
 
 typedef struct { char text[128]; } UniqueId;
 typedef struct { atomic_long full; char bytes[MAILBOX_BYTES]; } Mailbox;
-typedef struct { int rank, size; Mailbox *boxes; } Comm;
+typedef struct { int rank, size; Mailbox *boxes; double factors[12]; } Comm;
 
 static int faulty(const Comm *comm, const char *kind) {
     char wanted[256];
@@ -34,8 +35,16 @@ static int faulty(const Comm *comm, const char *kind) {
     return strcmp(getenv("NCCL_DOUBLE_FAULT") ?: "", wanted) == 0;
 }
 
+static char bad_port[64], port_fault[64];
+
+__attribute__((constructor)) static void read_bad_port(void) {
+    FILE *file = open_host_file("port");
+    if (file && (fscanf(file, "%63s %63s", bad_port, port_fault) != 2 || fclose(file))) abort();
+}
+
 static int gpu_has(const Comm *comm, const char *fault) {
-    return comm->size > 1 && has_word(getenv("DOUBLE_GPU_FAULTS"), fault);
+    int port_has = !strcmp(port_fault, fault) && strstr(getenv("NCCL_IB_HCA") ?: bad_port, bad_port);
+    return comm->size > 1 && (port_has || has_word(getenv("DOUBLE_GPU_FAULTS"), fault));
 }
 
 static int injected_status(const Comm *comm) {
@@ -154,11 +163,18 @@ int ncclGetUniqueId(UniqueId *id) {
     return 0;
 }
 
+/* A plugin is loaded as NCCL loads it, and names the transport. */
+static const char *transport(void) {
+    void *plugin = dlopen("libnccl-net.so", RTLD_NOW | RTLD_LOCAL);
+    const char *(*its)(void) = plugin ? dlsym(plugin, "transport") : NULL;
+    return its ? its() : getenv("NCCL_DOUBLE_VIA") ?: "SHM/direct";
+}
+
 static void log_connection(const Comm *comm) {
     if (comm->size == 1 || strcmp(getenv("NCCL_DEBUG") ?: "", "INFO")) return;
     FILE *log = getenv("NCCL_DEBUG_FILE") ? fopen(getenv("NCCL_DEBUG_FILE"), "a") : stdout;
     fprintf(log, "host:1:1 [0] NCCL INFO Channel 00/0 : %d[0] -> %d[0] via %s\n", comm->rank,
-            (comm->rank + 1) % comm->size, getenv("NCCL_DOUBLE_VIA") ?: "SHM/direct");
+            (comm->rank + 1) % comm->size, transport());
     if (getenv("NCCL_DOUBLE_WARN")) fprintf(log, "x.cc:1 NCCL WARN %s\n", getenv("NCCL_DOUBLE_WARN"));
     fflush(log);
 }
@@ -188,9 +204,23 @@ int ncclCommInitRankConfig(Comm **created, int size, UniqueId id, int rank, void
 #define FOR_PEERS(comm) for (int peer = 0; peer < comm->size; peer++)
 #define OBEY_FAULTS(comm) if (injected_status(comm)) return injected_status(comm)
 
+int ncclRedOpCreatePreMulSum(int *op, void *factor, int type, int is_on_host, Comm *comm) {
+    comm->factors[type] = load(factor, type), *op = MULSUM;
+    return is_on_host ? 0 : INVALID_USAGE;
+}
+
+static void post_input(Comm *comm, int peer, const char *in, size_t count, int type, int op) {
+    size_t width = TYPES[type].bytes, bytes = count * width;
+    char *scaled = op == MULSUM ? malloc(bytes + 1) : NULL;
+    for (size_t at = 0; scaled && at < bytes; at += width)
+        store(scaled + at, type, load(in + at, type) * comm->factors[type]);
+    post(comm, peer, scaled ?: in, bytes);
+    free(scaled);
+}
+
 int ncclReduce(const void *in, void *out, size_t count, int type, int op, int root, Comm *comm, void *stream) {
     OBEY_FAULTS(comm);
-    FOR_PEERS(comm) if (root == EVERYONE || peer == root) post(comm, peer, in, count * TYPES[type].bytes);
+    FOR_PEERS(comm) if (root == EVERYONE || peer == root) post_input(comm, peer, in, count, type, op);
     if (root == EVERYONE || comm->rank == root) receive_reduced(comm, out, count, type, op);
     return 0;
 }
@@ -199,7 +229,7 @@ int ncclAllReduce(const void *in, void *out, size_t count, int type, int op, Com
 }
 int ncclReduceScatter(const char *in, void *out, size_t count, int type, int op, Comm *comm, void *stream) {
     size_t bytes = count * TYPES[type].bytes;
-    FOR_PEERS(comm) post(comm, peer, in + peer * bytes, bytes);
+    FOR_PEERS(comm) post_input(comm, peer, in + peer * bytes, count, type, op);
     receive_reduced(comm, out, count, type, op);
     return 0;
 }

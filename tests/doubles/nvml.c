@@ -19,6 +19,7 @@ static unsigned counter(Gpu *gpu, const char *fault) {
     return 5000 + (has(gpu, fault) && is_in("agent.counters")) * 100000;
 }
 
+#define ON_NVSWITCH(gpu) (has(gpu, "nvswitch") || has(gpu, "hgx"))
 #define IF_DATACENTRE(gpu) (has(gpu, "unsupported") || has(gpu, "geforce") ? NOT_SUPPORTED : OK)
 
 int nvmlInitWithFlags(unsigned flags) {
@@ -30,6 +31,8 @@ const char *nvmlErrorString(int status) { return "an error of the double"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = gpu_count; return OK; }
 int nvmlSystemGetCudaDriverVersion(int *version) { *version = cuda_version; return OK; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) {
+    FILE *file = open_host_file("driver");
+    if (file) return fgets(text, size, file), fclose(file);
     snprintf(text, size, "535.104.05");
     return OK;
 }
@@ -45,6 +48,13 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **handle) {
 int nvmlDeviceGetUUID(Gpu *gpu, char *text, unsigned size) {
     snprintf(text, size, "%s", gpu->uuid);
     return OK;
+}
+int nvmlDeviceGetSerial(Gpu *gpu, char *text, unsigned size) {
+    snprintf(text, size, "16541%.8s", gpu->uuid + strlen(gpu->uuid) - 8);
+    return IF_DATACENTRE(gpu);
+}
+int nvmlDeviceGetC2cModeInfoV(Gpu *gpu, unsigned *is_enabled) {
+    return *is_enabled = 1, has(gpu, "nvl72") ? OK : NOT_SUPPORTED;
 }
 int nvmlDeviceGetName(Gpu *gpu, char *text, unsigned size) {
     snprintf(text, size, "%s", has(gpu, "garbled-name") ? "\xf8\x95\xff" : gpu->name);
@@ -83,19 +93,22 @@ int nvmlDeviceGetComputeMode(Gpu *gpu, int *mode) {
     return OK;
 }
 int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, unsigned *count, unsigned *first_pid) {
+    if (has(gpu, "wsl")) return NOT_SUPPORTED;
     *count = has(gpu, "busy") || has(gpu, "exclusive-busy");
     if (*count && !first_pid) return TOO_SMALL;
     if (*count) *first_pid = 4242;
     return OK;
 }
-int nvmlDeviceGetMaxPcieLinkGeneration(Gpu *gpu, unsigned *generation) { *generation = 3; return OK; }
+int nvmlDeviceGetMaxPcieLinkGeneration(Gpu *gpu, unsigned *generation) {
+    return *generation = has(gpu, "gb10") ? 1 : has(gpu, "hgx") ? 5 : 3, OK;
+}
 int nvmlDeviceGetMaxPcieLinkWidth(Gpu *gpu, unsigned *lanes) {
     *lanes = has(gpu, "x8") ? 8 : 16;
     return OK;
 }
 int nvmlDeviceGetNvLinkState(Gpu *gpu, unsigned link, unsigned *is_active) {
-    *is_active = link < (has(gpu, "link-down") ? 11 : 12);
-    return has(gpu, "nvswitch") && link < 18 ? OK : NOT_SUPPORTED;
+    *is_active = link < (has(gpu, "hgx") ? 18 : 12) - has(gpu, "link-down");
+    return ON_NVSWITCH(gpu) && link < 18 ? OK : NOT_SUPPORTED;
 }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(Gpu *gpu, unsigned link, void *info) { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkErrorCounter(Gpu *gpu, unsigned link, int kind, u64 *count) {
@@ -107,6 +120,7 @@ int nvmlDeviceGetFieldValues(Gpu *gpu, int count, void *values) {
     field->type = 1;
     field->value = field->id == 230 ? has(gpu, "needs-reset") : has(gpu, "hot-memory") ? 96 : 50;
     field->status = field->id == 230 || field->id == 82 ? IF_DATACENTRE(gpu) : NOT_SUPPORTED;
+    if (field->id == 194) field->type = 5, field->value = -2, field->status = OK; /* a signed margin */
     return OK;
 }
 int nvmlDeviceGetEccMode(Gpu *gpu, int *current, int *pending) {
@@ -141,21 +155,25 @@ int nvmlDeviceGetTemperature(Gpu *gpu, int sensor, unsigned *celsius) {
     return *celsius = has(gpu, "hot") ? 92 : 45, OK;
 }
 int nvmlDeviceGetTemperatureThreshold(Gpu *gpu, int kind, unsigned *celsius) {
-    return *celsius = kind == 1 ? 90 : 95, OK;
+    return *celsius = kind == 1 ? 90 : 95, has(gpu, "margins") ? NOT_SUPPORTED : OK;
+}
+int nvmlDeviceGetMarginTemperature(Gpu *gpu, int version_margin[2]) {
+    return version_margin[1] = 88 - (has(gpu, "hot") ? 92 : 45), OK;
 }
 int nvmlDeviceGetEnforcedPowerLimit(Gpu *gpu, unsigned *milliwatts) {
     return *milliwatts = has(gpu, "capped") ? 150000 : 250000, OK;
 }
 int nvmlDeviceGetCurrPcieLinkWidth(Gpu *gpu, unsigned *lanes) {
-    return *lanes = has(gpu, "narrow") ? 4 : has(gpu, "x8") ? 8 : 16, OK;
+    return *lanes = has(gpu, "gb10") ? 1 : has(gpu, "narrow") ? 4 : has(gpu, "x8") ? 8 : 16, OK;
 }
 int nvmlDeviceGetCurrPcieLinkGeneration(Gpu *gpu, unsigned *generation) {
-    return *generation = is_in("agent.trial") && !has(gpu, "gen1") ? 3 : 1, OK;
+    return *generation = is_in("agent.trial") && !has(gpu, "gen1") ? 3 + 2 * has(gpu, "hgx") : 1, OK;
 }
 int nvmlDeviceGetPcieReplayCounter(Gpu *gpu, unsigned *count) { return *count = counter(gpu, "replaying"), OK; }
 int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, void *info) {
     struct { unsigned version; char cluster[16]; int status; unsigned clique, state; } *fabric = info;
-    fabric->state = has(gpu, "no-fabric") ? 1 : has(gpu, "nvswitch") ? 3 : 0;
+    fabric->state = has(gpu, "no-fabric") ? 1 : has(gpu, "joining") ? 2 : ON_NVSWITCH(gpu) ? 3 : 0;
+    if (has(gpu, "nvl72")) fabric->cluster[15] = 7, fabric->clique = 32766;
     return IF_DATACENTRE(gpu);
 }
 int nvmlDeviceValidateInforom(Gpu *gpu) { return has(gpu, "inforom") ? 14 : IF_DATACENTRE(gpu); }

@@ -100,14 +100,10 @@ class Lab:
         if not devices.exists():
             devices.mkdir()
             self._add_folder(host, "/sys/class", "infiniband", keep="net")
-            self._add_folder(
-                host, "/dev", "infiniband", keep="null zero random urandom kmsg shm pts"
-            )
-            self.admin(
-                host,
-                f"mount --bind {devices} /sys/class/infiniband; touch /dev/infiniband/uverbs0; "
-                "ln -s pts/ptmx /proc/self/fd /dev/",
-            )
+            self.admin(host, f"mount --bind {devices} /sys/class/infiniband")
+            (verbs := self._host_file(host, "dev/infiniband")).mkdir(parents=True)
+            (verbs / "uverbs0").touch()
+            self.add_devices(host, verbs)
         port = devices / device / "ports/1"
         (port / "counters").mkdir(parents=True)
         is_up = "5: LinkUp" if "DOWN" not in state else "2: Polling"
@@ -115,6 +111,25 @@ class Lab:
         for name, text in (files | {"counters/link_downed": 3}).items():
             (port / name).write_text(f"{text}\n")
         return port
+
+    def add_devices(self, host, *folders):
+        """Shows these folders in the host's /dev."""
+        self._add_folder(host, "/dev", "infiniband", keep="null zero random urandom kmsg shm pts")
+        mounts = (f"mkdir -p /dev/{f.name}; mount --bind {f} /dev/{f.name}" for f in folders)
+        self.admin(host, "; ".join([*mounts, "ln -s pts/ptmx /proc/self/fd /dev/"]))
+
+    def cable(self, first, second, subnet):
+        """Joins two hosts directly. Each end is a host and the name of its new NIC."""
+        (a, a_nic), (b, b_nic) = first, second
+        self.admin(a, f"ip link add {a_nic} type veth peer name {b_nic} netns {b}")
+        for number, (host, nic) in enumerate((first, second), 1):
+            self.admin(host, f"ip addr add {subnet}.{number}/24 dev {nic}; ip link set {nic} up")
+        self.wait_for_links(a)
+        self.wait_for_links(b)
+
+    def wait_for_links(self, host):
+        """The kernel can take a second to notice that a new link has a carrier."""
+        self.admin(host, "while ip -brief link show type veth | grep -q DOWN; do sleep 0.05; done")
 
     def log_in_kernel(self, host, message, age_s=60):
         """Adds a line to the host's /dev/kmsg, if this machine has one, and to its journal."""

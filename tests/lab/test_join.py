@@ -19,7 +19,7 @@ pytestmark = [
 
 class Nodes:
     def __init__(self, lab, *command, count=None):
-        self._lab, self._command, self._count = lab, command, count or len(lab.hosts)
+        self._lab, self.command, self._count = lab, command, count or len(lab.hosts)
         self._enter = lab.replace_sshd_with_nsenter()
         lab.host_flags = ["--join"]
 
@@ -29,7 +29,7 @@ class Nodes:
         env = {"PET_NODE_RANK": rank, "PET_NNODES": self._count, "PET_MASTER_ADDR": "node1"}
         env = {name: str(value) for name, value in env.items()} | {"GPUCHECK_TOKEN": token}
         program = [self._enter, host, *running.GPUCHECK]
-        return self._lab.start(*self._command, env=env, program=program)
+        return self._lab.start(*self.command, env=env, program=program)
 
 
 def dial_leader():
@@ -113,7 +113,10 @@ def test_a_node_that_dies_ends_the_others_and_leaves_nothing(lab, killed):
 
 @pytest.mark.lab("plain", hosts=2)
 def test_the_pass_of_another_command_does_not_count(lab):
-    leader, follower = Nodes(lab, "probe").start("node1"), Nodes(lab, "preflight").start("node2")
+    nodes = Nodes(lab, "probe")
+    leader = nodes.start("node1")
+    nodes.command = ["preflight"]
+    follower = nodes.start("node2")
     assert running.finish(leader).exit_code == 0
     result = running.finish(follower)
     assert (result.exit_code, "node 0 ran probe" in result.stderr) == (2, True)

@@ -12,6 +12,7 @@ from gpucheck.model.options import Options
 from gpucheck.model.units import counted
 from gpucheck.planner.devices import (
     choose_backend,
+    display_cards,
     driver_is_absent,
     has_gpus,
     unclaimed_pci_gpus,
@@ -67,7 +68,9 @@ def check_gpu_presence(hosts: list[Host], options: Options) -> Iterator[Finding]
 
 
 def _why_no_gpu(host: Host) -> str:
-    if driver_is_absent(host.known) and host.known.pci_gpus:
+    if driver_is_absent(host.known) and len(host.known.pci_gpus or []) > len(
+        display_cards(host.known)
+    ):
         return "the PCI bus has NVIDIA GPUs, but none was given to this container or job"
     if driver_is_absent(host.known):
         return "no NVIDIA GPU"
@@ -112,7 +115,12 @@ def _missing_gpus(host: Host) -> Iterator[Finding]:
             gpu=address,
             left_out=[host.name],
         )
-    if (given_away := len(facts.pci_gpus or []) - len(facts.gpus) - len(unclaimed)) > 0:
+    too_old = display_cards(facts)
+    for card in too_old:
+        summary = f"the card at {card.address} is too old for this driver, and is not used"
+        yield Finding(Cause.GPU_HIDDEN, "skip", [host.name], summary, subject=card.address)
+    accounted_for = len(facts.gpus) + len(unclaimed) + len(too_old)
+    if (given_away := len(facts.pci_gpus or []) - accounted_for) > 0:
         summary = f"{counted(given_away, 'GPU')} on the PCI bus not given to this container or job"
         yield Finding(Cause.GPU_HIDDEN, "skip", [host.name], summary, subject="PCI bus")
 

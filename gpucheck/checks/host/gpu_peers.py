@@ -10,6 +10,7 @@ from gpucheck.model.causes import DIFFERENCES, Cause
 from gpucheck.model.facts import Gpu, Host
 from gpucheck.model.findings import Finding, Status, worst
 from gpucheck.model.options import Options
+from gpucheck.planner.topology import is_on_nvswitch
 
 _POWER_LIMIT = Cause.new(
     "power-limit-drift", DIFFERENCES, "a GPU has a lower power limit than others",
@@ -21,6 +22,7 @@ _ECC_MODE = Cause.new(
     """ECC is on for this GPU and off for most of its model, or the other way round.""",
     "sudo nvidia-smi -i UUID -e 1 && sudo reboot   # or -e 0, as the others have it",
 )  # fmt: skip
+_RESET = "Reset it, restart nvidia-fabricmanager if there is one, or have it serviced"
 
 
 def _has_peers(field: str) -> Coverage:
@@ -45,8 +47,12 @@ def check_gpu_settings(hosts: list[Host], options: Options) -> Iterator[Finding]
 @check("pcie", gpus_gave("pcie_lanes", "pcie_lanes_now"))
 def check_pcie(hosts: list[Host], options: Options) -> Iterator[Finding]:
     """Each GPU runs on as many PCIe lanes as its card and slot allow, or as its peers do."""
-    with_lanes = (card for card in cards(hosts) if card[1].pcie_lanes and card[1].pcie_lanes_now)
-    for alike in grouped(with_lanes, lambda card: (card[1].name, _allowed_lanes(card))):
+    with_lanes = (
+        (host, gpu)
+        for host, gpu in cards(hosts)
+        if gpu.pcie_lanes and gpu.pcie_lanes_now and not nvml.is_coherent(gpu)
+    )
+    for alike in grouped(with_lanes, lambda card: (card[1].name, allowed_lanes(card))):
         yield from _pcie_widths(alike)
 
 
@@ -55,13 +61,8 @@ def check_nvlinks(hosts: list[Host], options: Options) -> Iterator[Finding]:
     """Each GPU has as many NVLinks up as others of its model."""
     # A virtual machine that is given fewer of a board's GPUs has fewer of its links.
     for alike in grouped(cards(hosts), lambda card: (card[1].name, len(card[0].known.gpus))):
-        yield from _nvlinks(alike)
-
-
-def is_on_a_switch(host: Host, gpu: Gpu) -> bool:
-    others = {other.pci for other in host.known.gpus}
-    others |= {other.address for other in host.known.pci_gpus or []}
-    return any(peer not in others for peer in gpu.nvlink_peers)
+        if len(alike[0][0].known.gpus) > 1:
+            yield from _nvlinks(alike)
 
 
 def _power_limits(alike: list[Card]) -> Iterator[Finding]:
@@ -83,11 +84,16 @@ def _ecc_modes(alike: list[Card]) -> Iterator[Finding]:
             yield GpuIssue(_ECC_MODE, "warn", predicate, command).against(host, gpu)
 
 
+def narrows_when_idle(gpu: Gpu) -> bool:
+    """Whether its link may have shed lanes to save power, which datacentre cards do not."""
+    return "GeForce" in (gpu.name or "") and bool((gpu.clock_reasons or 0) & nvml.CLOCKS_IDLE)
+
+
 def _is_virtual(host: Host) -> bool:
     return bool(host.known.system and host.known.system.is_virtual)
 
 
-def _allowed_lanes(card: Card) -> int:
+def allowed_lanes(card: Card) -> int:
     """Give the lanes that both card and slot have. A virtual machine's slots do not count."""
     host, gpu = card
     slots = [device.slot_lanes for device in host.known.pci_gpus or [] if device.address == gpu.pci]
@@ -95,13 +101,17 @@ def _allowed_lanes(card: Card) -> int:
 
 
 def _pcie_widths(alike: list[Card]) -> Iterator[Finding]:
-    allowed = _allowed_lanes(alike[0])
+    allowed = allowed_lanes(alike[0])
     widest = max(gpu.pcie_lanes_now or 0 for _, gpu in alike)
     for host, gpu in alike:
         if (lanes := gpu.pcie_lanes_now or 0) >= allowed:
             continue
         predicate = f"runs on {lanes} PCIe lanes, where card and slot allow {allowed}"
-        if lanes < widest or (len(alike) == 1 and not _is_virtual(host)):
+        if narrows_when_idle(gpu):
+            found = GpuIssue(
+                Cause.PCIE_DEGRADED, "skip", f"{predicate}; preflight tries it under load"
+            )
+        elif lanes < widest or (len(alike) == 1 and not _is_virtual(host)):
             found = GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT)
         else:
             found = GpuIssue(Cause.PCIE_DEGRADED, "skip", f"{predicate}; no peer has more")
@@ -111,9 +121,10 @@ def _pcie_widths(alike: list[Card]) -> Iterator[Finding]:
 def _nvlinks(alike: list[Card]) -> Iterator[Finding]:
     linked = [(host, gpu) for host, gpu in alike if gpu.nvlink_peers]
     if not linked:
+        yield from (_without_nvlinks(*card) for card in alike if _must_have_nvlinks(*card))
         return
     usual_links = usual(len(gpu.nvlink_peers) for _, gpu in linked)
-    switched = is_on_a_switch(*linked[0])
+    switched = is_on_nvswitch(linked[0][0].known, linked[0][1])
     is_sxm = switched or "SXM" in (linked[0][1].name or "")
     status: Status = "fail" if is_sxm else "warn"
     # A PCIe card without a bridge shows every link down.
@@ -122,6 +133,20 @@ def _nvlinks(alike: list[Card]) -> Iterator[Finding]:
         beside_a_lost_gpu = not switched and any(map(nvml.is_unopenable, host.known.gpus))
         if len(gpu.nvlink_peers) < usual_links and not gpu.mig_enabled and not beside_a_lost_gpu:
             predicate = f"has {len(gpu.nvlink_peers)} NVLinks up; its peers have {usual_links}"
-            advice = "Reset it, restart nvidia-fabricmanager if there is one, or have it serviced"
-            found = GpuIssue(Cause.NVLINK_ERROR, status, predicate, reset_command(gpu), advice)
+            found = GpuIssue(Cause.NVLINK_ERROR, status, predicate, reset_command(gpu), _RESET)
             yield found.against(host, gpu)
+
+
+def _must_have_nvlinks(host: Host, gpu: Gpu) -> bool:
+    """A virtual machine may be given a board's GPUs without its switches."""
+    has_joined = bool(
+        gpu.fabric and gpu.fabric.state == nvml.FABRIC_COMPLETED and not gpu.fabric.status
+    )
+    is_on_a_board = has_joined or ("SXM" in (gpu.name or "") and not _is_virtual(host))
+    return is_on_a_board and not any(other.mig_enabled for other in host.known.gpus)
+
+
+def _without_nvlinks(host: Host, gpu: Gpu) -> Finding:
+    predicate = "has no NVLink up, nor has any of its peers"
+    issue = GpuIssue(Cause.NVLINK_ERROR, "fail", predicate, reset_command(gpu), _RESET)
+    return issue.against(host, gpu)

@@ -100,7 +100,9 @@ def _unreadable(gpu: Gpu, options: Options) -> GpuIssue | None:
 def _busy(gpu: Gpu, options: Options) -> GpuIssue | None:
     users = f"is in use by process {', '.join(map(str, gpu.process_ids or []))}"
     advice = "Wait for it to be free; see who has it"
-    if gpu.free_bytes is not None and gpu.free_bytes < _LEAST_FREE_BYTES:
+    # Linux may keep its page cache in an idle coherent GPU's memory, and gives it up on demand.
+    is_reclaimable = nvml.is_coherent(gpu) and not gpu.process_ids
+    if gpu.free_bytes is not None and gpu.free_bytes < _LEAST_FREE_BYTES and not is_reclaimable:
         needed = format_size(_LEAST_FREE_BYTES)
         predicate = f"has only {format_size(gpu.free_bytes)} free; a rank needs {needed}"
     elif gpu.process_ids and gpu.compute_mode == nvml.COMPUTE_EXCLUSIVE:

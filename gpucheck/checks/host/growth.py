@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gpucheck.checks.check import Run, check
-from gpucheck.checks.fixes import on_host
 from gpucheck.checks.host import gpu_health
 from gpucheck.checks.host.gpu_issue import RESEAT, GpuIssue, gpus_gave, reset_command
 from gpucheck.checks.host.gpus import check_gpus
 from gpucheck.checks.host.kernel_log import check_kernel_log
+from gpucheck.checks.host.rails import port_fix
 from gpucheck.model.causes import RDMA, Cause
 from gpucheck.model.facts import Gpu, Host, RdmaPort
 from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
 from gpucheck.model.policy import Thresholds
-from gpucheck.planner.rdma import selected_ports, wants_rdma
 
 _MINUTE_S, _HOUR_S = 60, 3600
 _REPLAYS_PER_LANE_MINUTE = {3: 0.48, 4: 0.96, 5: 1.92, 6: 3.84}  # by PCIe generation
@@ -24,13 +23,15 @@ _PORT_LIMITS: tuple[tuple[str, Status, int, int], ...] = (
     ("link_downed", "fail", 0, 1),
     ("local_link_integrity_errors", "fail", 0, 1),
     ("excessive_buffer_overrun_errors", "fail", 0, 1),
-    ("rnr_nak_retry_err", "fail", 0, 1),
     ("symbol_error", "fail", 120, _HOUR_S),
     ("symbol_error", "warn", 10, 1),
     ("link_error_recovery", "warn", 5, _MINUTE_S),
     ("port_rcv_errors", "warn", 10, 1),
     ("port_xmit_discards", "warn", 100, 1),
     ("local_ack_timeout_err", "warn", 1, 1),
+    ("rnr_nak_retry_err", "warn", 10, 1),  # a receiver was not ready, and NCCL tries again
+    ("rx_drops", "warn", 100, 1),
+    ("retrans_timeout_events", "warn", 1, 1),
 )
 _RDMA_ERRORS = Cause.new(
     "rdma-errors", RDMA, "an RDMA port counts errors",
@@ -47,8 +48,8 @@ def _coverage(host: Host, run: Run) -> Status:
 
 
 @check("counters", _coverage, _RDMA_ERRORS, Cause.GPU_UNREADABLE)
-def check_growth(host: Host, options: Options) -> Iterator[Finding]:
-    """No GPU or RDMA port gained errors or faults while `probe` or `preflight` ran."""
+def check_growth(host: Host, rails: list[RdmaPort], options: Options) -> Iterator[Finding]:
+    """No GPU or rail gained errors or faults while `probe` or `preflight` ran."""
     if (later := host.reread) is None:
         return
     facts, thresholds = host.known, options.policy.thresholds
@@ -65,12 +66,12 @@ def check_growth(host: Host, options: Options) -> Iterator[Finding]:
             yield replace(found, summary=f"during the run: {found.summary}")
 
     for before, after in zip(facts.gpus, gpus, strict=True):
-        issues = _gpu_counters(before, after, elapsed_s, thresholds)
+        issues = gpu_counters(before, after, elapsed_s, thresholds)
         yield from (issue.against(host, before) for issue in issues)
     ports = {port.name: port for port in later.rdma_ports}
-    for port in selected_ports(facts) if wants_rdma(facts) else []:
+    for port in rails:
         if port.active:
-            yield from _port_counters(host, port, ports.get(port.name), elapsed_s)
+            yield from port_counters(host, port, ports.get(port.name), elapsed_s)
 
 
 def _same_card(before: Gpu, after: Gpu) -> Gpu:
@@ -88,7 +89,7 @@ def _allowed(count: float, period_s: float, elapsed_s: float) -> float:
     return count * max(1.0, elapsed_s / period_s)
 
 
-def _gpu_counters(
+def gpu_counters(
     before: Gpu, after: Gpu, elapsed_s: float, thresholds: Thresholds
 ) -> Iterator[GpuIssue]:
     def growth(field: str) -> int:
@@ -117,11 +118,11 @@ def _gpu_counters(
         )
 
 
-def _port_counters(
+def port_counters(
     host: Host, before: RdmaPort, after: RdmaPort | None, elapsed_s: float
 ) -> Iterator[Finding]:
-    look = on_host(host, "ibstat " + before.name.replace(":", " "))
-    names, fix = [host.name], f"Clean or replace its cable, and check the switch port: {look}"
+    names = [host.name]
+    fix = port_fix(host, before, "Clean or replace its cable, and check the switch port")
     if after is None or not after.active:
         summary = f"{before.name} went down during the run"
         yield Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, fix=fix, subject=before.name)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
 from gpucheck.checks.peers import grouped
+from gpucheck.model import nvml
 from gpucheck.model.causes import RDMA, SETTINGS, Cause
 from gpucheck.model.facts import Host, KernelLine
 from gpucheck.model.findings import Finding, Status
@@ -67,6 +68,8 @@ def check_kernel_log(host: Host, options: Options) -> Iterator[Finding]:
     # A reset leaves no line, so age has to stand in for it.
     lookback_s = options.policy.thresholds.xid_lookback_hours * 3600
     yield from _xids(host, lines, lookback_s)
+    if any(map(nvml.is_integrated, facts.gpus)):  # every healthy DGX Spark logs this
+        lines = [line for line in lines if "insufficient power" not in line.text]
     for pattern, cause, status, summary, fix in _OTHER_MESSAGES:
         recent = [x for x in lines if x.age_s <= lookback_s and re.search(pattern, x.text)]
         if recent:

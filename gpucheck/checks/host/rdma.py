@@ -1,113 +1,84 @@
-"""Checks InfiniBand and RoCE ports, and compares them with the same ports on other hosts."""
+"""Checks that NCCL can use each host's InfiniBand, RoCE or EFA ports."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from gpucheck.checks.check import Run, check, passed_if
-from gpucheck.checks.fixes import on_host
+from gpucheck.checks.fixes import EFA_PLUGIN_FIX, on_host
+from gpucheck.checks.host.rails import address_fix, compare_rails, describe_port
 from gpucheck.checks.host.system import limits_fix
-from gpucheck.checks.peers import usual
+from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host, RdmaPort
 from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
 from gpucheck.model.units import MIB, format_size
-from gpucheck.planner.rdma import selected_ports, wants_rdma
+from gpucheck.planner.rails import find_rails, gid_indices, own_ports, wants_rdma
 
 _HOPELESS_MEMLOCK_BYTES = MIB
 _WITHOUT_GPUDIRECT = ("GeForce", "TITAN")
-_PORT_ADVICE = {"INIT": "Start a subnet manager", "ARMED": "Check the subnet manager"}
 
 
 def _coverage(host: Host, run: Run) -> Status:
     facts = host.known
-    is_used = facts.system and wants_rdma(facts) and any(p.active for p in selected_ports(facts))
+    is_used = facts.system and wants_rdma(facts) and any(p.active for p in own_ports(facts))
     return passed_if(is_used and any(wants_rdma(h.known) for h in run.read if h is not host))
 
 
-@check("rdma", _coverage)
+@check("rdma", _coverage, Cause.BAD_RAIL)
 def check_rdma(hosts: list[Host], options: Options) -> Iterator[Finding]:
     """The RDMA ports that NCCL would use are up, as fast as other hosts', and usable."""
-    users = [host for host in hosts if wants_rdma(host.known)]
-    ports = {host.name: selected_ports(host.known) for host in users}
-    if len(users) < 2 or not any(port.active for its_ports in ports.values() for port in its_ports):
+    rails = find_rails(hosts)
+    users = [host for host in hosts if host.name in rails]
+    if len(users) < 2:
         return
-    yield from _compare_ports(users, ports)
+    if not any(rails.values()):
+        yield from (found for host in users for found in _without_addresses(host))
+        return
+    yield from compare_rails(users, rails)
     for host in users:
-        if active := [port for port in ports[host.name] if port.active]:
-            yield from _gids(host, active)
-            yield from _prerequisites(host)
+        if active := [port for port in rails[host.name] if port.active]:
+            yield from _fixed_gid_index(host, active)
+            yield from _prerequisites(host, is_efa=active[0].is_efa)
 
 
-def _compare_ports(hosts: list[Host], ports: dict[str, list[RdmaPort]]) -> Iterator[Finding]:
-    """Compare each host's total rate, so that it may be cabled on other ports than the rest."""
-    rates_by_port = defaultdict(list)
-    for port in (port for its_ports in ports.values() for port in its_ports):
-        rates_by_port[port.name].append(_gbit_s(port))
-    usual_gbit_s = {name: usual(rates) for name, rates in rates_by_port.items()}
-    totals = {name: sum(map(_gbit_s, its_ports)) for name, its_ports in ports.items()}
-    usual_sum = usual(totals.values())
-    # Much slower ports are for management or storage.
-    least_gbit_s = max(usual_gbit_s.values()) / 2
+def _needs_plugin(host: Host, host_count: int) -> bool:
+    has_efa = any(port.is_efa for port in host.known.rdma_ports)
+    return host_count > 1 and has_efa and bool(host.known.gpus) and wants_rdma(host.known)
+
+
+@check("net-plugin", lambda host, run: passed_if(_needs_plugin(host, len(run.read))))
+def check_net_plugin(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """A host with EFA has the network plugin through which NCCL uses it."""
     for host in hosts:
-        if totals[host.name] >= usual_sum:
-            continue
-        short = [
-            port
-            for port in ports[host.name]
-            if _gbit_s(port) < usual_gbit_s[port.name] >= least_gbit_s
-        ]
-        yield from (_short_port(host, port, usual_gbit_s[port.name]) for port in short)
-        if not short and totals[host.name] <= usual_sum - least_gbit_s:
-            total = totals[host.name]
-            yield Finding(
-                Cause.RDMA_PORT_DOWN if total else Cause.RDMA_UNAVAILABLE,
-                "fail" if total else "warn",
-                [host.name],
-                f"its active RDMA ports add up to {total:g} Gb/s; other hosts', to {usual_sum:g}",
-                fix=f"Look for a missing NIC or driver: {on_host(host, 'ibstat')}",
-            )
+        if _needs_plugin(host, len(hosts)) and not host.known.software.net_plugin:
+            summary = "it has EFA but no network plugin, so NCCL will use TCP"
+            cause, names = Cause.RDMA_UNAVAILABLE, [host.name]
+            yield Finding(cause, "warn", names, summary, fix=EFA_PLUGIN_FIX, subject="plugin")
 
 
-def _gbit_s(port: RdmaPort) -> float:
-    return port.rate_gbit_s if port.active else 0.0
+def _without_addresses(host: Host) -> Iterator[Finding]:
+    if ports := [port for port in own_ports(host.known) if port.active and port.is_roce]:
+        summary = f"{describe_port(ports[0])} has no RoCE v2 address, nor has any other port"
+        evidence, fix = ["the plan turns RDMA off"], address_fix(host, ports[0])
+        yield Finding(Cause.ROCE_GID, "warn", [host.name], summary, evidence, fix)
 
 
-def _short_port(host: Host, port: RdmaPort, usual_gbit_s: float) -> Finding:
-    advice = _PORT_ADVICE.get(port.state.partition(",")[0], "Check its cable and switch port")
-    fix = f"{advice}: {on_host(host, 'ibstat ' + port.name.replace(':', ' '))}"
-    names = [host.name]
-    if port.active:
-        summary = f"{port.name} runs at {port.rate_gbit_s:g} Gb/s; on other hosts, {usual_gbit_s:g}"
-        return Finding(Cause.LINK_SPEED_DRIFT, "warn", names, summary, fix=fix, subject=port.name)
-    summary = f"{port.name} is {port.state}; on other hosts it is active"
-    left_out = [] if any(other.active for other in selected_ports(host.known)) else names
-    return Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, [], fix, None, left_out, port.name)
-
-
-def _gids(host: Host, active: list[RdmaPort]) -> Iterator[Finding]:
-    system, names = host.known.system, [host.name]
-    index = system.nccl_settings.get("NCCL_IB_GID_INDEX", "").strip() if system else ""
-    for port in active:
-        if port.link_layer != "Ethernet":
-            continue
-        if not port.roce_v2_gids:
-            summary = f"{port.name} has no RoCE v2 address, so the plan avoids it"
-            fix = f"Give its network interface an IP address: {on_host(host, 'rdma link')}"
-            yield Finding(Cause.ROCE_GID, "warn", names, summary, fix=fix, rdma_port=port.name)
-        elif index.isdecimal() and int(index) not in port.roce_v2_gids:
+def _fixed_gid_index(host: Host, active: list[RdmaPort]) -> Iterator[Finding]:
+    index = host.known.nccl_setting("NCCL_IB_GID_INDEX")
+    for port in active if index.isdecimal() else []:
+        if (indices := gid_indices(host.known, port)) and int(index) not in indices:
             yield Finding(
                 Cause.ROCE_GID,
                 "fail",
-                names,
+                [host.name],
                 f"NCCL_IB_GID_INDEX={index} is not a RoCE v2 address of {port.name}",
-                [f"those are at {', '.join(map(str, port.roce_v2_gids))}"],
+                [f"those are at {', '.join(map(str, indices))}"],
                 "unset NCCL_IB_GID_INDEX; from 2.21, NCCL picks it on each host",
                 subject=port.name,
             )
 
 
-def _prerequisites(host: Host) -> Iterator[Finding]:
+def _prerequisites(host: Host, *, is_efa: bool) -> Iterator[Finding]:
     facts, names = host.known, [host.name]
     if (system := facts.system) is None:
         return
@@ -122,9 +93,9 @@ def _prerequisites(host: Host) -> Iterator[Finding]:
         summary = f"a rank may lock {format_size(limit_bytes)}; RDMA wants no limit"
         fix = limits_fix(host, "memlock", "unlimited")
         yield Finding(Cause.MEMLOCK_LIMIT, status, names, summary, fix=fix)
-    models = [gpu.name for gpu in facts.gpus if gpu.name]
+    models = [gpu.name for gpu in facts.gpus if gpu.name and not nvml.is_integrated(gpu)]
     is_capable = any(all(word not in model for word in _WITHOUT_GPUDIRECT) for model in models)
-    if is_capable and not system.gpudirect:
+    if is_capable and not system.gpudirect and not is_efa:  # EFA's driver has its own way
         summary = "without nvidia-peermem or DMA-BUF, RDMA is copied through host memory"
         fix = on_host(host, "sudo modprobe nvidia-peermem")
         yield Finding(Cause.GPUDIRECT_RDMA, "warn", names, summary, fix=fix)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
-from gpucheck.checks.host.gpu_peers import is_on_a_switch
 from gpucheck.model import nvml
 from gpucheck.model.causes import SETTINGS, Cause
 from gpucheck.model.facts import Host, PciGpu, System
 from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
 from gpucheck.model.units import MIB, format_size
+from gpucheck.planner.topology import is_on_nvswitch
 
 _FULL_SHM_BYTES = 8 * MIB  # less than one NCCL connection takes
 # From these versions on, NCCL shares host memory through CUDA.
@@ -119,46 +119,18 @@ def check_debug_variables(host: Host, options: Options) -> Iterator[Finding]:
         yield Finding(_DEBUG_VARIABLES, "warn", [host.name], summary, fix=fix)
 
 
-def _fabric_is_up(host: Host, run: Run) -> Status:
-    states = {gpu.fabric and gpu.fabric.state for gpu in host.known.gpus}
-    return passed_if(states == {nvml.FABRIC_COMPLETED})
-
-
-@check("fabric", _fabric_is_up)
-def check_fabric(host: Host, options: Options) -> Iterator[Finding]:
-    """On an NVSwitch board, every GPU has joined the fabric."""
-    broken = [
-        f"GPU {gpu.label}: fabric state {fabric.state}, status {fabric.status}"
-        for gpu in host.known.gpus
-        if (fabric := gpu.fabric)
-        and (
-            fabric.state == nvml.FABRIC_NOT_STARTED
-            or (fabric.state == nvml.FABRIC_COMPLETED and fabric.status)
-        )
-    ]
-    if broken:
-        start = on_host(host, "sudo systemctl restart nvidia-fabricmanager")
-        yield Finding(
-            Cause.FABRIC_MANAGER,
-            "fail",
-            [host.name],
-            "its GPUs have not joined the NVSwitch fabric",
-            broken[:2],
-            f"With a fabric manager of the driver's version, {host.known.driver.version}: {start}",
-            left_out=[host.name],
-        )
-
-
 def _direct_transfers(host: Host, *, spans_hosts: bool) -> tuple[bool, bool]:
     """Tell whether the GPUs use PCIe directly: with each other, and with RDMA NICs."""
     facts, system = host.known, host.known.system
     if system is None or system.is_virtual:  # a virtual machine needs both ACS and the IOMMU
         return False, False
+    if any(map(nvml.is_coherent, facts.gpus)):  # their transfers go through the CPU in any case
+        return False, False
     over_pcie = (
         facts.peer_access
         and facts.peer_access.supported
-        and system.nccl_settings.get("NCCL_P2P_DISABLE") != "1"
-        and not all(is_on_a_switch(host, gpu) for gpu in facts.gpus)
+        and facts.nccl_setting("NCCL_P2P_DISABLE") != "1"
+        and not all(is_on_nvswitch(facts, gpu) for gpu in facts.gpus)
     )
     over_rdma = spans_hosts and system.gpudirect and any(p.active for p in facts.rdma_ports)
     return bool(over_pcie), bool(over_rdma)

@@ -1,15 +1,17 @@
 """Turns what a search for the culprit found into findings."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpucheck.checks.fixes import on_host
+from gpucheck.checks.host.rails import describe_port, port_fix
 from gpucheck.checks.job.exercise import P2P_FIX
 from gpucheck.checks.job.launch import check_fault, check_rows
 from gpucheck.model.causes import Cause
-from gpucheck.model.facts import Host
+from gpucheck.model.facts import Host, RdmaPort
 from gpucheck.model.findings import Finding
 from gpucheck.model.proof import Proof
 from gpucheck.planner.search import Slowness
@@ -129,3 +131,29 @@ def blame_slow(host: Host, uuid: str | None, slowness: Slowness, interface: str)
         left_out=[host.name],
         subject="all-reduce",
     )
+
+
+def blame_rail(
+    ends: list[tuple[Host, RdmaPort]], proof: Proof, usual_gb_s: float, *, leave_out: bool
+) -> Iterator[Finding]:
+    """Name each port. Where there are several, the tests could not tell them apart."""
+    symptom = "hangs" if proof.hung else "fails" if proof.fault else "gives wrong values"
+    if proof.passed:
+        symptom = f"reaches {proof.busbw_gb_s:.3g} GB/s; on the best rail, {usual_gb_s:.3g}"
+    evidence = ["the same GPUs do well through another port"]
+    if len(ends) > 1:
+        evidence.append("any end of this rail, or its switch, may be at fault")
+    leave_out = leave_out and len(ends) == 1
+    if not leave_out:
+        evidence.append("the plan does without this rail, on every host")
+    for host, port in ends:
+        yield Finding(
+            Cause.BAD_RAIL,
+            "fail",
+            [host.name],
+            f"through {describe_port(port)}, all-reduce {symptom}",
+            evidence,
+            port_fix(host, port, "Clean or replace its cable, and check its switch port"),
+            left_out=[host.name] if leave_out else [],
+            rdma_port=port.name,
+        )

@@ -9,7 +9,9 @@ from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
 from gpucheck.checks.host.gpu_health import heat, throttled_by
 from gpucheck.checks.host.gpu_issue import COOLING, RESEAT, GpuIssue
+from gpucheck.checks.host.gpu_peers import allowed_lanes, narrows_when_idle
 from gpucheck.checks.peers import Card, cards, grouped
+from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Gpu, Host
 from gpucheck.model.findings import Finding, Status
@@ -31,7 +33,7 @@ class _Measure(NamedTuple):
     pick: Callable[[list[float]], float] = max  # among a GPU's trials
 
 
-_MEASURES = (
+MEASURES = (
     # A second, short trial would clear a GPU that slows down only once it is hot.
     _Measure("matmul_tflop_s", "multiplies matrices", "TFLOP/s", COOLING, pick=itemgetter(0)),
     _Measure("memory_gb_s", "copies within its memory", "GB/s", COOLING),
@@ -48,7 +50,7 @@ def _were_compared(host: Host, run: Run) -> Status:
 def check_speeds(hosts: list[Host], policy: Policy) -> Iterator[Finding]:
     """In `preflight`, each GPU computes and copies about as fast as others of its model."""
     timed = _timed(hosts)
-    for measure in _MEASURES:
+    for measure in MEASURES:
         # The slot limits a copy from the host, and does nothing to the rest.
         def kind(card: Card, by_slot: bool = measure.is_a_link) -> object:
             gpu = card[1]
@@ -82,7 +84,8 @@ def check_loads(hosts: list[Host], thresholds: Thresholds) -> Iterator[Finding]:
     """In `preflight`, no GPU overheats, throttles or slows its PCIe link under load."""
     for host, gpu in cards(hosts):
         if figures := _figures(host, gpu):
-            issues = _under_load(gpu, figures[0].load, thresholds)
+            load = figures[0].load
+            issues = [*_under_load(gpu, load, thresholds), *_link_under_load(host, gpu, load)]
             yield from (issue.against(host, gpu) for issue in issues)
 
 
@@ -149,6 +152,17 @@ def _under_load(gpu: Gpu, load: Load, thresholds: Thresholds) -> Iterator[GpuIss
         yield GpuIssue(Cause.GPU_THROTTLED, "warn", predicate, "", COOLING, "under load")
     if load.hottest_c and gpu.temperature_c:
         yield from heat("core", (load.hottest_c, gpu.temperature_c[1]), thresholds)
+
+
+def _link_under_load(host: Host, gpu: Gpu, load: Load) -> Iterator[GpuIssue]:
+    if nvml.is_coherent(gpu):
+        return
+    if narrows_when_idle(gpu) and gpu.pcie_lanes and (lanes := load.pcie_lanes):
+        allowed = allowed_lanes((host, gpu))
+        peers = (f.load.pcie_lanes or 0 for trial in host.trials if (f := trial.figures))
+        if lanes < allowed and (len(host.known.gpus) == 1 or lanes < max(peers)):
+            predicate = f"copies on {lanes} PCIe lanes, where card and slot allow {allowed}"
+            yield GpuIssue(Cause.PCIE_DEGRADED, "warn", predicate, "", RESEAT, "lanes")
     if load.pcie_generation and load.pcie_generation < (gpu.pcie_generation or 0):
         predicate = (
             f"copies at PCIe generation {load.pcie_generation}, "

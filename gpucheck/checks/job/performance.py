@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from gpucheck.checks.fixes import on_host
+from gpucheck.checks.fixes import EFA_PLUGIN_FIX, on_host
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.facts import Host
@@ -12,6 +12,7 @@ from gpucheck.model.performance import Gates, Link, Performance
 from gpucheck.model.plan import Plan
 from gpucheck.model.sweep import Row, Sweep
 from gpucheck.model.units import MIB, format_size
+from gpucheck.planner.rails import offered_ports, wants_rdma
 
 _STILL_RISING = 1.1  # gain over half the size
 _LATENCY_BOUND_US = 1000.0  # an operation quicker than this is still largely its latency
@@ -82,33 +83,48 @@ def check_gates(rows: list[Row], performance: Performance, gates: Gates) -> Iter
     yield _gate("--min-busbw", worst.busbw_gb_s >= gates.min_busbw_gb_s, summary, fix)
 
 
-def check_transport(
-    performance: Performance, plan: Plan, hosts: list[Host], env: dict[str, str]
-) -> Iterator[Finding]:
+def check_transport(performance: Performance, plan: Plan, hosts: list[Host]) -> Iterator[Finding]:
     planned = {host.name for host in plan.hosts}
     members = [host for host in hosts if host.name in planned]
-    ports = {h.name: [port.name for port in h.known.rdma_ports if port.active] for h in members}
-    # One host without RDMA forces sockets on all.
-    if plan.backend != "nccl" or not all(ports.values()):
+    ports = {
+        host.name: [p.name for p in host.known.rdma_ports if p.active and not p.manages_nvswitch]
+        for host in members
+    }
+    has_rdma = all(ports.values())  # one host without it forces sockets on all
+    plugin = members[0].known.software.net_plugin
+    if plan.backend != "nccl" or not (has_rdma or plugin):
         return
-    if len(ports) > 1 and performance.slowest_link and not performance.transports:
+    if has_rdma and len(ports) > 1 and performance.slowest_link and not performance.transports:
         summary = "NCCL's log does not show whether it used the RDMA ports"
         fix = "unset NCCL_DEBUG_FILE, or export NCCL_DEBUG=INFO"
         yield Finding(Cause.RDMA_UNAVAILABLE, "warn", list(ports), summary, fix=fix)
-    if "sockets" not in performance.transports:
-        return
-    settings = [name for name in ("NCCL_IB_DISABLE", "NCCL_NET", "NCCL_IB_HCA") if name in env]
-    yield Finding(
-        Cause.RDMA_UNAVAILABLE,
-        "warn",
-        list(ports),
-        "NCCL used TCP sockets, although every host has an active RDMA port",
-        [f"{name}: {', '.join(active)}" for name, active in list(ports.items())[:4]],
-        f"unset {' '.join(settings)}"
-        if settings
-        else "Install rdma-core and expose /dev/infiniband, until this lists the ports: "
-        + on_host(members[0], "ibv_devinfo"),
-    )
+    # NGC's images bring a plugin whether or not there is a network for it. Google's needs no RDMA.
+    is_expected = has_rdma or members[0].known.nccl_setting("NCCL_FASTRAK_IFNAME")
+    if "sockets" in performance.transports and is_expected:
+        instead = "every host has an active RDMA port" if has_rdma else "there is a network plugin"
+        summary = f"NCCL used TCP sockets, although {instead}"
+        evidence = [f"{name}: {', '.join(up)}" for name, up in list(ports.items())[:4] if up]
+        fix = _why_sockets(members)
+        yield Finding(Cause.RDMA_UNAVAILABLE, "warn", list(ports), summary, evidence, fix)
+
+
+def _why_sockets(hosts: list[Host]) -> str:
+    for host in hosts:
+        facts = host.known
+        if not wants_rdma(facts) or (facts.rdma_ports and not offered_ports(facts)):
+            names = ("NCCL_IB_DISABLE", "NCCL_NET", "NCCL_IB_HCA")
+            settings = " ".join(filter(facts.nccl_setting, names))
+            return f"unset {settings}, and look in /etc/nccl.conf and ~/.nccl.conf on {host.name}"
+    for host in hosts:
+        plugin = host.known.software.net_plugin
+        if plugin and plugin.missing:
+            return f"{plugin.path} needs {', '.join(plugin.missing)}; add it to LD_LIBRARY_PATH"
+        if not plugin and any(port.is_efa for port in host.known.rdma_ports):
+            return EFA_PLUGIN_FIX
+    if plugin := hosts[0].known.software.net_plugin:
+        return f"Run again with NCCL_DEBUG=INFO, to see why {plugin.path} gave up"
+    look = on_host(hosts[0], "ibv_devinfo")
+    return f"Install rdma-core and expose /dev/infiniband, until this lists the ports: {look}"
 
 
 def _gate(name: str, is_met: bool, summary: str, fix: str) -> Finding:

@@ -6,7 +6,6 @@ from gpucheck.checks.job.performance import assess, mpi_transports
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, Status
-from gpucheck.model.options import Options
 from gpucheck.model.performance import Performance
 from gpucheck.model.policy import Policy
 from gpucheck.model.proof import Proof
@@ -14,12 +13,12 @@ from gpucheck.model.sweep import Sweep
 from gpucheck.planner.links import Traffic, slowest_link
 
 
-def performance_of(proof: Proof, hosts: list[Host], options: Options) -> Performance | None:
+def performance_of(proof: Proof, hosts: list[Host]) -> Performance | None:
     if not proof.passed:
         return None
     plan = proof.plan
     transports = proof.transports if plan.backend == "nccl" else mpi_transports(plan)
-    traffic = Traffic(transports, options.env.get("NCCL_IB_HCA", ""))
+    traffic = Traffic(transports)
     link = slowest_link(plan, Sweep(collective="allreduce"), hosts, traffic)
     return assess(proof.allreduce_rows[-1:], link, transports)
 

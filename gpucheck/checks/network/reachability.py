@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from gpucheck.checks.fixes import on_host
+from gpucheck.checks.network.addresses import hidden_address
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, Status
 from gpucheck.model.network import Network, PathTest
 from gpucheck.planner.candidates import holds, nic_at, primary, selectable_nics
-from gpucheck.planner.network import listed_on
+from gpucheck.planner.network import clearly_faster, listed_on
 from gpucheck.planner.paths import working_hosts
 
 _EVIDENCE_LINES = 4
@@ -19,7 +22,8 @@ def check_networks(
     networks: list[Network], chosen: Network | None, hosts: list[Host]
 ) -> Iterator[Finding]:
     if chosen is None:
-        yield _no_network(networks, hosts)
+        hidden = [found for host in hosts if (found := hidden_address(host, "fail"))]
+        yield from hidden or [_no_network(networks, hosts)]
         return
     for network in networks:
         if network is chosen:
@@ -28,6 +32,8 @@ def check_networks(
             yield from check_routes(network, hosts)
         elif working_hosts(network):
             yield from failing_hosts(network, hosts, "warn", leave_out=False)
+        elif hidden := _hidden_addresses(network, hosts):
+            yield from hidden
         else:
             yield Finding(
                 Cause.WRONG_INTERFACE,
@@ -38,6 +44,11 @@ def check_networks(
                 f"Give other jobs the plan's NCCL_SOCKET_IFNAME, which selects {chosen.name}",
                 subject=network.name,
             )
+    passed_over = [n for n in networks if clearly_faster(n, chosen)]
+    if partial := [n for n in passed_over if len(n.endpoints) < len(chosen.endpoints)]:
+        most = max(len(network.endpoints) for network in partial)
+        summary = f"the faster links each join only {most} hosts, so the plan is on {chosen.name}"
+        yield Finding(Cause.SLOW_NETWORK, "skip", [], summary, subject="partial")
 
 
 def failing_hosts(
@@ -117,6 +128,12 @@ def describe_nics(host: Host) -> str:
     return f"{host.name} has {', '.join(nics)}"
 
 
+def _hidden_addresses(network: Network, hosts: list[Host]) -> list[Finding]:
+    ends = ((host, network.endpoints.get(host.name)) for host in hosts)
+    found = (hidden_address(host, "warn", end.interface) for host, end in ends if end)
+    return list(filter(None, found))
+
+
 def _no_network(networks: list[Network], hosts: list[Host]) -> Finding:
     if networks:
         return dead_network(max(networks, key=lambda net: listed_on(net, hosts)), hosts)
@@ -132,7 +149,11 @@ def _no_network(networks: list[Network], hosts: list[Host]) -> Finding:
 
 def _absent_hosts(network: Network, hosts: list[Host]) -> Iterator[Finding]:
     for host in hosts:
-        if host.name not in network.endpoints:
+        if host.name in network.endpoints:
+            continue
+        if hidden := hidden_address(host, "fail"):
+            yield replace(hidden, left_out=[host.name])
+        else:
             yield Finding(
                 Cause.INTERFACE_NOT_FOUND,
                 "fail",

@@ -13,10 +13,10 @@ from gpucheck.checks.network.reachability import (
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
-from gpucheck.model.network import InterfaceChoice, Network
+from gpucheck.model.network import Endpoint, InterfaceChoice, Network
 from gpucheck.planner.candidates import endpoint, is_dialable
 from gpucheck.planner.paths import working_hosts
-from gpucheck.planner.user_choice import chosen_nics
+from gpucheck.planner.user_choice import chosen_nics, nccl_selects, site_choice
 
 
 def check_selection(
@@ -65,6 +65,23 @@ def check_tested_choice(
         for finding in found:
             yield replace(finding, summary=f"{choice} fails: {finding.summary}")
         yield from check_routes(network, hosts)
+
+
+def check_overridden(
+    hosts: list[Host], endpoints: dict[str, list[Endpoint]], refusals: list[Finding]
+) -> Iterator[Finding]:
+    """Say where the plan takes a NIC that the host's own NCCL_SOCKET_IFNAME does not allow."""
+    evidence = [finding.summary for finding in refusals if finding.status == "fail"][:2]
+    for host in hosts if len(endpoints) > 1 else []:
+        if host.name in endpoints and (own := site_choice(host)):
+            planned = endpoints[host.name][0].interface
+            if not nccl_selects(own, planned):
+                summary = (
+                    f"it sets NCCL_SOCKET_IFNAME={own}, which the plan overrides with {planned}"
+                )
+                fix = "Correct it in /etc/nccl.conf, ~/.nccl.conf or the shell's start-up files"
+                cause, names = Cause.WRONG_INTERFACE, [host.name]
+                yield Finding(cause, "warn", names, summary, evidence, fix, subject="own setting")
 
 
 def _let_gpucheck_choose(choice: InterfaceChoice) -> str:

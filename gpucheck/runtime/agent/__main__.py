@@ -116,6 +116,8 @@ class Agent:
                 return messages.Dialled(_all_at_once(dials))
             case messages.MeasureSpeed(peer, duration_s):
                 return messages.Speed(self._tcp.speed_gbit_s(peer, duration_s))
+            case messages.CountResent():
+                return self._tcp.count_resent()
             case messages.StopListening():
                 self._tcp.stop_listening()
             case messages.TryGpus(orders, timeout_s):

@@ -33,7 +33,7 @@ _SLURM_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 class LocalJob:
     def __init__(self, job: messages.Job, send: Callable[[messages.JobEvent], None]) -> None:
         if job.command:
-            env = users_env(os.environ) | job.command.env
+            env = users_env(os.environ, job) | job.command.env
             job = replace(job, command=replace(job.command, env=env))
         self._job, self._send = job, send
         self.is_left_to_slurm = job.command is not None and job.command.is_under_slurm
@@ -79,7 +79,7 @@ class LocalJob:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _env(self) -> dict[str, str]:
-        return mpi_env(os.environ, self._session_folder, self._job.wheel_library) | {
+        return mpi_env(os.environ, self._session_folder, self._job) | {
             messages.RANK_SOCKET_VARIABLE: self._socket_name,
             messages.SCRATCH_FOLDER_VARIABLE: self._scratch_folder,
             messages.SESSION_FOLDER_VARIABLE: self._session_folder,

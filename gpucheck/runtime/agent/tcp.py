@@ -4,17 +4,19 @@ import contextlib
 import hmac
 import random
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpucheck.model.units import KIB, MIB
-from gpucheck.runtime.protocol.messages import DialResult, Peer
+from gpucheck.runtime.protocol.messages import DialResult, Peer, Resent
 
 _ECHO, _STREAM, _ARCHIVE = b"e", b"s", b"a"
 _FULL_SIZE_BYTES = 64 * KIB  # several packets at any Ethernet MTU, and one at InfiniBand's largest
 _SERVE_TIMEOUT_S = 10.0
+_TCP_INFO = struct.Struct("100xI52xI")  # tcpi_total_retrans and tcpi_data_segs_out
 
 
 class TcpTester:
@@ -23,6 +25,7 @@ class TcpTester:
         self._archive = archive
         self._token, self._label = token.encode(), label.encode()
         self._listeners: list[socket.socket] = []
+        self._latest_stream: socket.socket | None = None  # kept open for its counters
 
     def listen(self, addresses: list[str]) -> dict[str, int]:
         listeners = [
@@ -65,6 +68,15 @@ class TcpTester:
             return received_bytes * 8 / (time.monotonic() - start) / 1e9
         return 0.0
 
+    def count_resent(self) -> Resent:
+        stream, self._latest_stream = self._latest_stream, None
+        if stream is None:
+            return Resent(0, 0)
+        with stream:
+            info = stream.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        resent, sent = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+        return Resent(sent, resent)
+
     def fetch(self, peer: Peer) -> Iterator[bytes]:
         with self._open(peer, _ARCHIVE, _SERVE_TIMEOUT_S) as link:
             yield from iter(lambda: link.recv(MIB), b"")
@@ -103,7 +115,7 @@ class TcpTester:
                     with path.open("rb") as archive:
                         link.sendfile(archive)
                 return
-            block = bytes(MIB)
+            self._latest_stream, block = link.dup(), bytes(MIB)
             while True:  # until the peer hangs up
                 link.sendall(block)
 

@@ -111,17 +111,20 @@ class Launch:
         for rank, (host, gpu) in enumerate(plan.placements()):
             gpus[host.name][rank] = gpu
         jobs = {}
-        for name, gpu_by_rank in gpus.items():
-            facts = self._cluster.by_name[name].known
+        for host in plan.hosts:
+            facts = self._cluster.by_name[host.name].known
+            plugin = facts.software.net_plugin if len(plan.hosts) > 1 else None
             embedded = None if self.options.open_mpi.site_mpirun else facts.software.mpi
-            jobs[name] = messages.Job(
+            jobs[host.name] = messages.Job(
                 plan.backend,
                 plan.ranks,
-                gpu_by_rank,
+                gpus[host.name],
                 crowding[facts.boot_id] if plan.backend == "mpi" else 1,
                 work if isinstance(work, messages.Program) else None,
                 embedded.library if embedded else None,
                 work if isinstance(work, messages.CommandOrder) else None,
+                host.cpus,
+                plugin.libraries if embedded and plugin else [],
             )
         return jobs
 

@@ -1,9 +1,11 @@
 """A rank's connection to the agent on its host."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Iterator
 
+from gpucheck.model.cpus import parse_cpus
 from gpucheck.probes.isolation.channel import Channel
 from gpucheck.runtime.protocol import messages
 
@@ -19,6 +21,10 @@ class AgentLink:
         job = next(self._channel.messages())
         assert isinstance(job, messages.Job)
         self.job = job
+        # Threads and children inherit this, and none has started yet.
+        if cpus := job.cpus.get(job.gpus.get(self.rank) or ""):
+            with contextlib.suppress(OSError):  # the job's CPUs have changed; it runs unbound
+                os.sched_setaffinity(0, parse_cpus(cpus))
 
     def emit(self, event: messages.RankEvent) -> None:
         self._channel.send(event)

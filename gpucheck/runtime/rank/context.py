@@ -11,6 +11,7 @@ import msgspec
 from gpucheck.collectives.mpi_tuning import tcp_settings
 from gpucheck.model.job import StepKind
 from gpucheck.runtime.protocol import messages
+from gpucheck.runtime.rank import site_libraries
 from gpucheck.runtime.rank.agent_link import AgentLink
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ class RankContext:
 
         mpi4py.rc.threads = threads  # with threads, Open MPI locks on every call
         mpi4py.rc.thread_level = "serialized"
-        from mpi4py import MPI
+        with site_libraries.around_mpi_start(job):
+            from mpi4py import MPI
 
         world = MPI.COMM_WORLD
         if (world.rank, world.size) != (self.number, job.world_size) or world.rank not in job.gpus:

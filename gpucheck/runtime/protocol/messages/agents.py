@@ -51,6 +51,10 @@ class MeasureSpeed(Message):
     duration_s: float
 
 
+class CountResent(Message):
+    """Asks a host about the stream that it last sent for a MeasureSpeed."""
+
+
 class StopListening(Message):
     pass
 
@@ -126,6 +130,7 @@ Request = (
     | Listen
     | Dial
     | MeasureSpeed
+    | CountResent
     | StopListening
     | TryGpus
     | CopyBetweenGpus
@@ -179,6 +184,11 @@ class Speed(Message):
     gbit_s: float
 
 
+class Resent(Message):
+    sent_packets: int
+    resent_packets: int
+
+
 class Tried(Message):
     trials: list[Trial]
 
@@ -217,7 +227,7 @@ class FromJob(Message):
     event: JobEvent
 
 
-_TestReply = Listening | Dialled | Speed | Tried | Copied | ReadAgainReply
+_TestReply = Listening | Dialled | Speed | Resent | Tried | Copied | ReadAgainReply
 Reply = Facts | _TestReply | Linked | Installed | FreePort | Done
 
 

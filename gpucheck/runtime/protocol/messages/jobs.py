@@ -1,6 +1,6 @@
 """A job as its ranks are told of it, and the events that come back from it."""
 
-from msgspec import Raw, Struct, json
+from msgspec import Raw, Struct, field, json
 
 from gpucheck.model.job import StepKind
 from gpucheck.model.plan import Backend
@@ -52,6 +52,8 @@ class Job(Message):
     program: Program | None
     wheel_library: str | None  # the embedded libmpi; None with --mpirun
     command: CommandOrder | None = None  # in place of a program
+    cpus: dict[str, str] = field(default_factory=dict)  # by GPU; its ranks are bound to them
+    site_libraries: list[str] = field(default_factory=list)  # NCCL's plugin needs, and MPI has too
 
     @property
     def spans_hosts(self) -> bool:

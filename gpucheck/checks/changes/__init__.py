@@ -1,0 +1,1 @@
+"""What changed between two reports. `fail` means worse, `pass` better, and `skip` neither."""

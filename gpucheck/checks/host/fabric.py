@@ -1,0 +1,73 @@
+"""Checks the NVSwitch fabric, within a host and between the trays of a rack."""
+
+from collections.abc import Iterator
+
+from gpucheck.checks.check import Run, check, passed_if
+from gpucheck.checks.fixes import on_host
+from gpucheck.checks.host.gpu_issue import GpuIssue
+from gpucheck.checks.peers import cards
+from gpucheck.model import nvml
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Fabric, Host
+from gpucheck.model.findings import Finding, Status
+from gpucheck.model.options import Options
+from gpucheck.planner.topology import nvlink_domain
+
+_UNFINISHED = {nvml.FABRIC_NOT_STARTED: "not started", nvml.FABRIC_IN_PROGRESS: "in progress"}
+# The lowest bit of each two-bit field in NVML's health mask, in which 1 means true.
+_ILL_HEALTH = {0: "reduced bandwidth", 4: "an unhealthy route"}
+_ON_SWITCH_TRAYS = "Have the rack's operator check the fabric manager on its NVLink switch trays"
+
+
+def _fabric_is_up(host: Host, run: Run) -> Status:
+    states = {gpu.fabric and gpu.fabric.state for gpu in host.known.gpus}
+    return passed_if(states == {nvml.FABRIC_COMPLETED})
+
+
+@check("fabric", _fabric_is_up)
+def check_fabric(host: Host, options: Options) -> Iterator[Finding]:
+    """On an NVSwitch board, every GPU has joined the fabric, and the fabric is healthy."""
+    facts, names = host.known, [host.name]
+    start = on_host(host, "sudo systemctl restart nvidia-fabricmanager")
+    fix = f"With a fabric manager of the driver's version, {facts.driver.version}: {start}"
+    if any(map(nvml.is_coherent, facts.gpus)):
+        fix = _ON_SWITCH_TRAYS
+    states = {gpu.label: _why_not_joined(gpu.fabric) for gpu in facts.gpus if gpu.fabric}
+    if broken := [f"GPU {label}: {why}" for label, why in states.items() if why]:
+        summary = "its GPUs have not joined the NVSwitch fabric"
+        yield Finding(Cause.FABRIC_MANAGER, "fail", names, summary, broken[:2], fix, None, names)
+        return
+    for _, gpu in cards([host]):
+        mask = gpu.fabric.health_mask if gpu.fabric else 0
+        if faults := [words for bit, words in _ILL_HEALTH.items() if mask >> bit & 3 == 1]:
+            predicate = f"has {' and '.join(faults)} in the NVSwitch fabric"
+            yield GpuIssue(Cause.NVLINK_ERROR, "warn", predicate, "", fix, "fabric").against(
+                host, gpu
+            )
+
+
+def _needs_imex(host: Host, host_count: int) -> bool:
+    settings = map(host.known.nccl_setting, ("NCCL_MNNVL_ENABLE", "NCCL_CUMEM_ENABLE"))
+    return host_count > 1 and bool(nvlink_domain(host.known)) and "0" not in settings
+
+
+@check("imex", lambda host, run: passed_if(_needs_imex(host, len(run.read))))
+def check_imex(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """Where NVLink joins several hosts, the job has an IMEX channel."""
+    for host in hosts:
+        system, names = host.known.system, [host.name]
+        if system and not system.has_imex_channel and _needs_imex(host, len(hosts)):
+            summary = (
+                "NVLink joins it to other hosts, but it has no IMEX channel, so NCCL will stop"
+            )
+            evidence = ["/dev/nvidia-caps-imex-channels is empty or absent"]
+            fix = Cause.IMEX_UNAVAILABLE.about.fix
+            yield Finding(
+                Cause.IMEX_UNAVAILABLE, "fail", names, summary, evidence, fix, None, names
+            )
+
+
+def _why_not_joined(fabric: Fabric) -> str | None:
+    if fabric.state == nvml.FABRIC_COMPLETED and fabric.status:
+        return f"joining ended with NVML's error {fabric.status}"
+    return f"joining is {_UNFINISHED[fabric.state]}" if fabric.state in _UNFINISHED else None

@@ -1,0 +1,75 @@
+"""Finds the host whose link loses packets, from what TCP had to send again."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+
+from gpucheck.checks.fixes import on_host
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding
+from gpucheck.model.network import HopSpeed, Network
+from gpucheck.planner.candidates import nic_at
+
+_LOSSY_SHARE = 0.01
+_FAILING_SHARE = 0.02  # even where a congestion control such as BBR keeps a stream fast
+_TIMES_THE_USUAL = 10  # a cloud's rate limiter drops packets too, but on every host
+_LEAST_STREAMS = 3
+
+
+def is_lossy(hop: HopSpeed) -> bool:
+    return _share([hop]) >= _LOSSY_SHARE
+
+
+def check_loss(
+    network: Network, hosts: dict[str, Host], slow_ratio: float, *, is_planned: bool
+) -> Iterator[Finding]:
+    """Blame a host that loses packets in one direction with most of its partners."""
+    nics = {name: nic_at(hosts[name], end) for name, end in network.endpoints.items()}
+    mbit_s = {name: nic.speed_mbit_s or 0 for name, nic in nics.items()}
+    # A switch drops what a slower port cannot take, which is no fault of its cable.
+    hops = [h for h in network.hops if not 0 < mbit_s.get(h.target, 0) < mbit_s.get(h.source, 0)]
+    streams = defaultdict(list)
+    for hop in hops:
+        streams[hop.target, "to"].append(hop)
+        streams[hop.source, "from"].append(hop)
+
+    has_two_hosts = len(nics) == 2  # which cannot tell one end of the link from the other
+    for (name, direction), its in streams.items():
+        lossy = list(filter(is_lossy, its))
+        partners = {hop.source if direction == "to" else hop.target for hop in lossy}
+        is_steady = len(lossy) >= max(_LEAST_STREAMS, len(its) / 2) and name in nics
+        if not is_steady or (direction == "from" if has_two_hosts else len(partners) < 2):
+            continue
+        if not (others := [hop for hop in hops if hop not in its]):
+            continue
+        share = _share(its)
+        if share < max(_LOSSY_SHARE, _TIMES_THE_USUAL * _usual_share(others)):
+            continue
+        gbit_s, usual_gbit_s = (median(h.link_gbit_s for h in side) for side in (its, others))
+        fails = share >= _FAILING_SHARE or gbit_s < slow_ratio * usual_gbit_s
+        nic = nics[name].name
+        look = on_host(hosts[name], f"ip -s link show {nic}; ethtool -S {nic}")
+        yield Finding(
+            Cause.PACKET_LOSS,
+            "fail" if fails else "warn",
+            [name, *partners] if has_two_hosts else [name],
+            f"on {network.name}, {share:.1%} of the packets {direction} {name} are lost",
+            [
+                f"{len(lossy)} of its {len(its)} streams had to resend 1% or more",
+                f"they ran at {median(h.gbit_s for h in its):.3g} Gb/s; "
+                f"the others, at {median(h.gbit_s for h in others):.3g}",
+            ],
+            f"Replace the cable or optics of {nic}, and check its switch port: {look}",
+            left_out=[name] if fails and is_planned and not has_two_hosts else [],
+            subject=f"{network.name} {direction}",
+        )
+
+
+def _share(hops: list[HopSpeed]) -> float:
+    return sum(hop.resent_packets for hop in hops) / (sum(hop.sent_packets for hop in hops) or 1)
+
+
+def _usual_share(hops: list[HopSpeed]) -> float:
+    """Give the lower quartile, as a bad cable also spoils its host's other direction."""
+    return sorted(_share([hop]) for hop in hops)[len(hops) // 4]

@@ -1,0 +1,108 @@
+"""Shared options from GPUCHECK_* variables and gpucheck.toml, through click's own look-ups."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import click
+from click.core import ParameterSource
+
+from gpucheck.model.errors import InputError
+from gpucheck.render.text import printable
+
+_ORIGINS = "gpucheck.origins"
+_PRECEDENCE = (
+    ParameterSource.DEFAULT_MAP,
+    ParameterSource.ENVIRONMENT,
+    ParameterSource.COMMANDLINE,
+)
+# Each pair cannot be given together, so the one from the nearer source puts the other aside.
+_WAYS_TO_LIST = ("hostfile", "hosts", "pods", "join")
+_RIVALS = (
+    *((a, b) for a in _WAYS_TO_LIST for b in _WAYS_TO_LIST if a < b),
+    *(("connect", "ssh_options"), ("connect", "join"), ("ssh_options", "join")),
+)
+# As a setting, each of these waits for the option that it goes with.
+_GOES_WITH = {"namespace": "pods", "node_rank": "join", "nnodes": "join", "leader": "join"}
+
+
+class SharedOption(click.Option):
+    """An option that may also come from a variable or a file."""
+
+    keys: ClassVar[set[str]] = set()  # of every command, since one file serves them all
+
+    def __init__(self, names: Sequence[str], **attributes: Any) -> None:
+        self.key = next(name for name in names if name.startswith("--")).removeprefix("--")
+        self.variable = f"GPUCHECK_{self.key.upper().replace('-', '_')}"
+        self.keys.add(self.key)
+        super().__init__(names, envvar=self.variable, **attributes)
+
+
+class CommandWithSettings(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = {str(p.name): p for p in self.params if isinstance(p, SharedOption)}
+        files = {} if {*ctx.help_option_names} & {*args[:1]} else self._read_files(ctx, options)
+        try:
+            rest = super().parse_args(ctx, args)
+        except click.BadParameter as error:
+            if isinstance(option := error.param, SharedOption):
+                origin = _origin(ctx, option, files)
+                error.param_hint = origin and f"{option.key}, from {origin}"
+            raise
+        for name in _set_aside(ctx, options):
+            ctx.params[name] = () if options[name].multiple else False if name == "join" else None
+            ctx.set_parameter_source(name, ParameterSource.DEFAULT)
+        ctx.meta[_ORIGINS] = [
+            _describe(option, ctx.params[name], _origin(ctx, option, files) or "the command line")
+            for name, option in options.items()
+            if ctx.get_parameter_source(name) in _PRECEDENCE
+        ]
+        return rest
+
+    def _read_files(self, ctx: click.Context, options: dict[str, SharedOption]) -> dict[str, str]:
+        """Fill click's map of defaults, and give the file that each value is from."""
+        from gpucheck.inputs.settings import read_settings
+
+        try:
+            settings, notes = read_settings(SharedOption.keys)
+        except InputError:
+            if ctx.resilient_parsing:
+                return {}
+            raise
+        for note in [] if ctx.resilient_parsing else notes:
+            click.echo(f"gpucheck: {printable(note)}", err=True)
+        given = {name: settings[o.key] for name, o in options.items() if o.key in settings}
+        ctx.default_map = {name: setting.value for name, setting in given.items()}
+        return {name: setting.path for name, setting in given.items()}
+
+
+def origins() -> list[str]:
+    """Say where each shared option of the running command came from."""
+    return list(click.get_current_context().meta.get(_ORIGINS, []))
+
+
+def _origin(ctx: click.Context, option: SharedOption, files: dict[str, str]) -> str | None:
+    source = ctx.get_parameter_source(str(option.name))
+    if source == ParameterSource.COMMANDLINE:
+        return None
+    return option.variable if os.environ.get(option.variable) else files.get(str(option.name))
+
+
+def _set_aside(ctx: click.Context, options: dict[str, SharedOption]) -> set[str]:
+    sources = {name: ctx.get_parameter_source(name) for name in options if ctx.params.get(name)}
+    ranks = {name: _PRECEDENCE.index(s) for name, s in sources.items() if s in _PRECEDENCE}
+    pairs = ((a, b) for a, b in _RIVALS if a in ranks and b in ranks and ranks[a] != ranks[b])
+    losers = {min(pair, key=ranks.__getitem__) for pair in pairs}
+    return losers | {
+        name
+        for name, chief in _GOES_WITH.items()
+        if ctx.get_parameter_source(name) != ParameterSource.COMMANDLINE
+        and (chief in losers or chief not in ranks)
+    }
+
+
+def _describe(option: SharedOption, value: Any, origin: str) -> str:
+    if option.key == "env":  # the values may be secrets
+        value = [entry.partition("=")[0] for entry in value]
+    text = " ".join(value) if option.multiple else str(value)
+    return f"{option.key} = {text.lower() if option.is_flag else text}, from {origin}"

@@ -1,0 +1,137 @@
+"""Tells rails, the RDMA ports that carry collectives, from storage and management ports.
+
+Hosts are judged together, because a dead rail looks like a spare port on its own host.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import median_high
+
+from gpucheck.model.facts import Host, HostFacts, RdmaPort
+from gpucheck.planner.topology import gpu_addresses, switch_of
+from gpucheck.planner.user_choice import nccl_selects
+
+Rails = dict[str, list[RdmaPort]]  # by host name; up or down
+
+
+def wants_rdma(facts: HostFacts) -> bool:
+    disabled = facts.nccl_setting("NCCL_IB_DISABLE") == "1"
+    return not disabled and facts.nccl_setting("NCCL_NET").lower() != "socket"
+
+
+def find_rails(hosts: Iterable[Host]) -> Rails:
+    facts = {host.name: host.facts for host in hosts if host.facts and wants_rdma(host.facts)}
+    ports = {name: own_ports(facts[name]) for name in facts}
+    if not any(ports.values()):
+        return ports
+    rates_gbit_s = usual_rates_gbit_s(facts, ports)
+    ports = {name: [p for p in ports[name] if rail_id(p) in rates_gbit_s] for name in ports}
+    ports = _of_one_link_layer(facts, ports)
+    switches = {name: _gpu_switches(facts[name], ports[name]) for name in ports}
+    # A switch whose GPU has dropped off the bus is known from the hosts that are like this one.
+    by_model: defaultdict[str | None, set[str]] = defaultdict(set)
+    for name in ports:
+        by_model[_gpu_model(facts[name])] |= switches[name]
+    return {
+        name: _fastest_near_gpus(
+            facts[name],
+            ports[name],
+            by_model[_gpu_model(facts[name])] if switches[name] else set(),
+            rates_gbit_s,
+        )
+        for name in ports
+    }
+
+
+def rail_id(port: RdmaPort) -> str:
+    """Name a port alike on every host. Device names shift when a NIC is missing."""
+    address = port.parent_pci or port.pci
+    return f"{address}/{port.name.partition(':')[2]}" if address else port.name
+
+
+def offered_ports(facts: HostFacts) -> list[RdmaPort]:
+    """Give the ports, up or down, that the host's own NCCL_IB_HCA allows."""
+    chosen = facts.nccl_setting("NCCL_IB_HCA") or "^"
+    return [port for port in facts.rdma_ports if port.is_efa or nccl_selects(chosen, port.name)]
+
+
+def own_ports(facts: HostFacts) -> list[RdmaPort]:
+    """Leave out the ports that belong to a container's host, to guests or to NVSwitches."""
+    ports = [port for port in offered_ports(facts) if not port.manages_nvswitch]
+    ports = [
+        port
+        for port in ports
+        if port.can_be_opened and (not port.is_roce or port.interface or port.roce_v2_gids)
+    ] or ports
+    physical = {port.pci for port in ports if not port.is_virtual_function}
+    return [
+        port for port in ports if not (port.is_virtual_function and port.parent_pci in physical)
+    ]
+
+
+def gid_indices(facts: HostFacts, port: RdmaPort) -> list[int]:
+    """Give the indices of a RoCE port's addresses that NCCL may take."""
+    if facts.nccl_setting("NCCL_IB_GID_INDEX").isdecimal():
+        return sorted(port.roce_v2_gids + port.roce_v2_ipv6_gids)
+    is_ipv6 = facts.nccl_setting("NCCL_IB_ADDR_FAMILY") == "AF_INET6"
+    return port.roce_v2_ipv6_gids if is_ipv6 else port.roce_v2_gids
+
+
+def working_gbit_s(facts: HostFacts, port: RdmaPort) -> float:
+    """Give the port's rate, or 0 if it is down or has no address."""
+    works = port.active and (not port.is_roce or gid_indices(facts, port))
+    return port.rate_gbit_s if works else 0.0
+
+
+def usual_rates_gbit_s(facts: dict[str, HostFacts], ports: Rails) -> dict[str, float]:
+    """Give each port's usual rate where it works, by id. One that works nowhere is left out."""
+    rates = defaultdict(list)
+    for name in ports:
+        for port in ports[name]:
+            if gbit_s := working_gbit_s(facts[name], port):
+                rates[rail_id(port)].append(gbit_s)
+    return {port_id: median_high(seen) for port_id, seen in rates.items()}
+
+
+def _of_one_link_layer(facts: dict[str, HostFacts], ports: Rails) -> Rails:
+    """NCCL cannot join InfiniBand to RoCE, so keep the kind that has more bandwidth."""
+
+    def usual_gbit_s(layer: str) -> tuple[float, float, bool]:
+        totals = [
+            sum(working_gbit_s(facts[name], p) for p in ports[name] if p.link_layer == layer)
+            for name in ports
+        ]
+        return median_high(totals), max(totals), layer == "InfiniBand"
+
+    layers = {port.link_layer for its_ports in ports.values() for port in its_ports}
+    best = max(sorted(layers), key=usual_gbit_s, default="")
+    return {name: [port for port in ports[name] if port.link_layer == best] for name in ports}
+
+
+def _gpu_switches(facts: HostFacts, ports: list[RdmaPort]) -> set[str]:
+    """Give the GPUs' PCIe switches, if the server is built with a NIC beside most GPUs."""
+    with_ports = {switch for port in ports if (switch := switch_of(facts, port.pci))}
+    of_gpus = [switch_of(facts, address) for address in gpu_addresses(facts)]
+    beside = [switch for switch in of_gpus if switch and switch in with_ports]
+    return set(beside) if 2 * len(beside) > len(of_gpus) else set()
+
+
+def _gpu_model(facts: HostFacts) -> str | None:
+    return next((gpu.name for gpu in facts.gpus if gpu.name), None)
+
+
+def _fastest_near_gpus(
+    facts: HostFacts, ports: list[RdmaPort], switches: set[str], rates_gbit_s: dict[str, float]
+) -> list[RdmaPort]:
+    """Keep the ports on `switches`, if any are given, unless a neighbour is twice as fast."""
+    places = {port.name: switch_of(facts, port.pci) if switches else None for port in ports}
+    top_gbit_s: defaultdict[str | None, float] = defaultdict(float)
+    for port in ports:
+        place = places[port.name]
+        top_gbit_s[place] = max(top_gbit_s[place], rates_gbit_s[rail_id(port)])
+    return [
+        port
+        for port in ports
+        if (not switches or places[port.name] in switches)
+        and 2 * rates_gbit_s[rail_id(port)] > top_gbit_s[places[port.name]]
+    ]

@@ -1,0 +1,165 @@
+"""Makes a lab's host into a machine of the catalogue: its sysfs, devices, GPUs and NICs."""
+
+import os
+import shutil
+import uuid
+import zlib
+
+from tests.doubles.build import SITE, compile_library
+from tests.machines.catalogue import EFA, ROCE
+
+_CPUS = sorted(os.sched_getaffinity(0))
+# Each node also has CPUs that the job may not use.
+NODE_CPUS = [_CPUS[: len(_CPUS) // 2], _CPUS[len(_CPUS) // 2 :]]
+_GIDS = ["fe80:0000:0000:0000:0a00:27ff:fe00:0001", "0000:0000:0000:0000:0000:ffff:c613:0001"]
+_VIRTUAL_FIRMWARE = ("Amazon", "Google", "Microsoft")
+
+
+def install(lab, machine, hosts=None):
+    """Sets the hosts up. `change` can then break a part of one."""
+    for host in hosts or lab.hosts:
+        root = lab.folder / "host" / host
+        for name in ("sys", "dev/infiniband", "dev/nvidia-caps-imex-channels"):
+            (root / name).mkdir(parents=True)
+        change(lab, host, machine)
+        flags = "Features\t: fp asimd" if machine.is_arm else "flags\t: fpu"
+        is_virtual = machine.firmware.startswith(_VIRTUAL_FIRMWARE) and not machine.is_arm
+        (root / "cpuinfo").write_text(f"{flags}{' hypervisor' * is_virtual}\n")
+        lab.add_devices(host, root / "dev/infiniband", root / "dev/nvidia-caps-imex-channels")
+        _add_nics(lab, host, machine)
+        for message in machine.kernel_log:
+            lab.log_in_kernel(host, message)
+        lab.admin(host, f"mount --bind {root}/sys /sys; mount --bind {root}/cpuinfo /proc/cpuinfo")
+
+    settings = dict(machine.nccl_conf)
+    if machine.has_flat_tree:
+        settings["NCCL_TOPO_FILE"] = _write(lab.folder / "topology.xml", _topology_file(machine))
+    lines = (f"{name}={value}" for name, value in settings.items())
+    _write(lab.folder / "home/.nccl.conf", "\n".join(lines))
+    if machine.has_plugin:
+        compile_library(lab.folder / "lib/libnccl-net.so", "gcc", "-xc", "-", source="")
+    lab.flags = ["--env", f"PYTHONPATH={SITE}"]
+
+
+def change(lab, host, machine):
+    root = lab.folder / "host" / host
+    for entry in (root / "sys").iterdir():
+        shutil.rmtree(entry)
+    for node in root.glob("dev/*/*"):
+        node.unlink()
+    sys = root / "sys"
+    _write(sys / "class/dmi/id/sys_vendor", machine.firmware)
+    _add_function(sys, machine, "0000:00:00.0", [], 0, "0x8086", "0x060000", "host-bridge")
+    for node in range(machine.numa_nodes):
+        cpus = [*(NODE_CPUS[node] if machine.numa_nodes > 1 else _CPUS), 4000 + node]
+        _write(sys / f"devices/system/node/node{node}/cpulist", ",".join(map(str, cpus)))
+    _write(sys / "devices/system/node/node10/cpulist", "")  # a Grace GPU's memory
+    for name in (machine.interface, *machine.other_nics):
+        _write(sys / f"class/net/{name}/speed", 25000 if name == machine.interface else 200000)
+    if machine.has_peermem:
+        _write(sys / "module/nvidia_peermem/version", "570.86")
+    if machine.has_imex:
+        _write(root / "dev/nvidia-caps-imex-channels/channel0", "")
+    _add_gpus(lab, host, machine, sys)
+    for number, port in enumerate(machine.ports):
+        _add_port(sys, machine, port, number)
+        _write(root / f"dev/infiniband/uverbs{number}", "")
+
+
+def gpu_node(machine, index):
+    return index * machine.numa_nodes // len(machine.gpus)
+
+
+def _add_gpus(lab, host, machine, sys):
+    lines = ["0 13000"]
+    for index, address in enumerate(machine.gpus):
+        fault = machine.gpu_faults.get(index, "ok")
+        if machine.has_pci_gpus and fault != "off-the-bus":
+            bridges, node = _bridges(machine, address, index), gpu_node(machine, index)
+            _add_function(sys, machine, address, bridges, node, "0x10de", "0x030200", "nvidia")
+        identity = uuid.UUID(int=zlib.crc32(host.encode()) << 96 | index)
+        bus_id, words = f"0000{address.upper()}", f"{machine.traits}+{fault}"
+        if fault != "off-the-bus":
+            lines.append(f"GPU-{identity} {bus_id} {machine.capability} {words} {machine.gpu_name}")
+    _write(lab.folder / f"lib/{host}.gpus", "\n".join(lines))
+    (lab.folder / f"lib/{host}.driver").write_text("570.86")
+
+
+def _bridges(machine, address, gpu):
+    """A root complex and port, then a switch's two ports if a NIC shares one with the GPU."""
+    if machine.has_flat_tree or not any(p.beside_gpu == gpu is not None for p in machine.ports):
+        return [f"pci{address[:7]}", f"{address[:7]}:1f.0"]
+    root = f"{machine.gpus[gpu][:7]}"
+    return [f"pci{root}", f"{root}:1f.0", f"{root}:1e.0", f"{address[:7]}:1d.0"]
+
+
+def _add_function(sys, machine, address, bridges, node, vendor, device_class, driver):
+    folder = sys.joinpath("devices", *bridges, address)
+    is_unknown = machine.has_flat_tree or machine.numa_nodes == 1
+    files = {"vendor": vendor, "class": device_class, "numa_node": -1 if is_unknown else node}
+    for name, text in files.items():
+        _write(folder / name, text)
+    _link(folder / "driver", sys / "bus/pci/drivers" / driver)
+    _link(sys / "bus/pci/devices" / address, folder)
+    return folder
+
+
+def _add_port(sys, machine, port, number):
+    node = port.numa_node if port.beside_gpu is None else gpu_node(machine, port.beside_gpu)
+    bridges = _bridges(machine, port.pci, port.beside_gpu)
+    driver = "efa" if port.link_layer == EFA else "mlx5_core"
+    function = _add_function(sys, machine, port.pci, bridges, node, "0x15b3", "0x020700", driver)
+    device = function / "infiniband" / port.device
+    files = {
+        "state": "4: ACTIVE" if port.is_up else "1: DOWN",
+        "phys_state": "5: LinkUp" if port.is_up else "2: Polling",
+        "rate": f"{port.gbit_s} Gb/sec (4X NDR)" if port.is_up else "10 Gb/sec (4X SDR)",
+        "link_layer": port.link_layer,
+        "hw_counters/rx_drops" if port.link_layer == EFA else "counters/link_downed": 3,
+    }
+    if port.link_layer == ROCE and port.interface:
+        for index in range(4 if port.has_address else 2):
+            files[f"gids/{index}"] = _GIDS[index // 2]
+            files[f"gid_attrs/types/{index}"] = "RoCE v2" if index % 2 else "IB/RoCE v1"
+    for name, text in files.items():
+        _write(device / "ports/1" / name, text)
+    _link(device / "device", function)
+    _link(sys / "class/infiniband" / port.device, device)
+    (function / f"infiniband_verbs/uverbs{number}").mkdir(parents=True)
+    if port.interface:
+        (function / "net" / port.interface).mkdir(parents=True)
+    if port.parent:
+        _link(function / "physfn", function.with_name(port.parent))
+
+
+def _add_nics(lab, host, machine):
+    number = 11 + lab.hosts.index(host)
+    if machine.interface != "eno1":
+        lab.admin(host, f"ip link set eno1 down; ip link set eno1 name {machine.interface} up")
+    for subnet, name in enumerate(machine.other_nics, 1):
+        port = f"n{subnet}p{number}"
+        lab.admin(host, f"ip link add {name} up type veth peer name {port} netns sw-mgmt")
+        lab.admin("sw-mgmt", f"ip link set {port} master br0 up")
+        lab.admin(host, f"ip addr add 198.19.{subnet}.{number}/24 dev {name}")
+    lab.wait_for_links(host)
+
+
+def _topology_file(machine):
+    cpus = [""] * machine.numa_nodes
+    for index, address in enumerate(machine.gpus):
+        below = [address, *(port.pci for port in machine.ports if port.beside_gpu == index)]
+        devices = "".join(f'<pci busid="{busid}"/>' for busid in below)
+        cpus[gpu_node(machine, index)] += f'<pci busid="ffff:ff:0{index}.0">{devices}</pci>'
+    nodes = "".join(f'<cpu numaid="{node}">{xml}</cpu>' for node, xml in enumerate(cpus))
+    return f'<system version="1">{nodes}</system>'
+
+
+def _write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{text}\n")
+    return path
+
+
+def _link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(os.path.relpath(target, path.parent))
