@@ -75,10 +75,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--largest", type=int, default=128 * MIB, help="in bytes")
     parser.add_argument("--iterations", type=int, default=20)
+    parser.add_argument("--graph-launches", type=int, default=0, help="as -G; needs a GPU")
     parser.add_argument("--nccl-tests", metavar="ALL_REDUCE_PERF", help="built for this MPI")
     given = parser.parse_args()
     sizes = [2**power for power in range(3, given.largest.bit_length())]
     sweep = ["-b", "8", "-e", str(sizes[-1]), "-f", "2", "-n", str(given.iterations)]
+    sweep += ["-G", str(given.graph_launches)]
     report = gpucheck_report("--dry-run")
 
     def ours() -> Times:
@@ -89,7 +91,8 @@ def main() -> None:
 
     def c_loop(*, tuned: bool) -> Times:
         arguments = map(str, [sizes[-1], given.iterations, *sizes])
-        rows = map(str.split, run(*launcher(report, tuned=tuned), loop, *arguments).splitlines())
+        command = [*launcher(report, tuned=tuned), f"LOOP_GRAPH_LAUNCHES={given.graph_launches}"]
+        rows = map(str.split, run(*command, loop, *arguments).splitlines())
         return {int(row[0]): (float(row[1]), float(row[2])) for row in rows if row[0].isdigit()}
 
     def nccl_tests() -> Times:

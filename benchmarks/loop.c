@@ -3,7 +3,7 @@
  *   loop CAPACITY_BYTES ITERATIONS SIZE_BYTES...   prints "size out_of_place_us in_place_us"
  *
  * With -DWITH_NCCL it runs NCCL, on one GPU per local rank. It declares the few CUDA and NCCL
- * calls itself, so that it builds without a toolkit.
+ * calls itself, so that it builds without a toolkit. LOOP_GRAPH_LAUNCHES=N is gpucheck's -G N.
  */
 #include <mpi.h>
 #include <stdio.h>
@@ -20,10 +20,12 @@ typedef struct { char bytes[128]; } UniqueId;
 int cuInit(unsigned), cuDeviceGet(int *, int), cuDevicePrimaryCtxRetain(void **, int);
 int cuCtxSetCurrent(void *), cuCtxSynchronize(void), cuMemAlloc_v2(void **, size_t);
 int cuMemsetD8_v2(void *, unsigned char, size_t), cuStreamCreate(void **, unsigned), cuStreamQuery(void *);
+int cuStreamBeginCapture_v2(void *, int), cuStreamEndCapture(void *, void **);
+int cuGraphInstantiateWithFlags(void **, void *, unsigned long long), cuGraphLaunch(void *, void *);
 int ncclGetUniqueId(UniqueId *), ncclCommInitRank(void **, int, UniqueId, int);
 int ncclAllReduce(const void *, void *, size_t, int, int, void *, void *);
 int ncclCommGetAsyncError(void *, int *);
-enum { NON_BLOCKING = 1, NOT_READY = 600, NCCL_FLOAT = 7, NCCL_SUM = 0 };
+enum { NON_BLOCKING = 1, RELAXED = 2, NOT_READY = 600, NCCL_FLOAT = 7, NCCL_SUM = 0 };
 static void *comm, *stream;
 
 static void start(void) {
@@ -44,6 +46,13 @@ static char *allocate(size_t bytes) {
 static void launch(char *send, char *receive, size_t count) {
     CHECK(ncclAllReduce(send, receive, count, NCCL_FLOAT, NCCL_SUM, comm, stream));
 }
+static void *graph;
+static void begin_capture(void) { CHECK(cuStreamBeginCapture_v2(stream, RELAXED)); }
+static void end_capture(void) {
+    void *captured;
+    CHECK(cuStreamEndCapture(stream, &captured) || cuGraphInstantiateWithFlags(&graph, captured, 0));
+}
+static void replay(void) { CHECK(cuGraphLaunch(graph, stream)); }
 static void finish(void) {
     int status, error;
     while ((status = cuStreamQuery(stream)) == NOT_READY) CHECK(ncclCommGetAsyncError(comm, &error) || error);
@@ -67,6 +76,9 @@ static char *allocate(size_t bytes) {
 static void launch(char *send, char *receive, size_t count) {
     MPI_Allreduce(send == receive ? MPI_IN_PLACE : send, receive, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
 }
+static void begin_capture(void) { CHECK("graphs need NCCL"); }
+static void end_capture(void) {}
+static void replay(void) {}
 static void finish(void) {}
 static void check(char *send, char *receive, size_t count) {
     memset(receive, 255, 4 * count);
@@ -83,13 +95,19 @@ static double now_us(void) {
     return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
 }
 
-static double time_us(char *send, char *receive, size_t size, size_t offsets, int iterations) {
-    MPI_Barrier(MPI_COMM_WORLD);
-    double begin = now_us();
+static void launch_all(char *send, char *receive, size_t size, size_t offsets, int iterations) {
     for (int i = 0; i < iterations; i++)
         launch(send + i % offsets * size, receive + i % offsets * size, size / sizeof(float));
+}
+
+static double time_us(char *send, char *receive, size_t size, size_t offsets, int iterations, int replays) {
+    if (replays) begin_capture(), launch_all(send, receive, size, offsets, iterations), end_capture();
+    MPI_Barrier(MPI_COMM_WORLD);
+    double begin = now_us();
+    if (!replays) launch_all(send, receive, size, offsets, iterations);
+    for (int i = 0; i < replays; i++) replay();
     finish();
-    double own = (now_us() - begin) / iterations, total;
+    double own = (now_us() - begin) / iterations / (replays ?: 1), total;
     MPI_Allreduce(&own, &total, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
     return total / ranks;
 }
@@ -99,16 +117,17 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     start();
+    int replays = atoi(getenv("LOOP_GRAPH_LAUNCHES") ?: "0");
     size_t capacity = atoll(argv[1]);
     char *send = allocate(capacity), *receive = allocate(capacity);
-    time_us(send, receive, atoll(argv[3]), 1, 65);
+    time_us(send, receive, atoll(argv[3]), 1, 65, 0);
     for (int arg = 3; arg < argc; arg++) {
         size_t size = atoll(argv[arg]);
         double us[2];
         for (int in_place = 0; in_place < 2; in_place++) {
             char *input = in_place ? receive : send;
-            time_us(input, receive, size, 1, in_place ? 1 : 2);
-            us[in_place] = time_us(input, receive, size, capacity / size, atoi(argv[2]));
+            time_us(input, receive, size, 1, in_place ? 1 : 2, 0);
+            us[in_place] = time_us(input, receive, size, capacity / size, atoi(argv[2]), replays);
             check(input, receive, size / sizeof(float));
         }
         if (rank == 0) printf("%zu %f %f\n", size, us[0], us[1]);

@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.doubles.build import SITE
+from tests.machines.catalogue import DGX_H100
+from tests.machines.installing import change, install
 from tests.running import REPOSITORY, YIELDING
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md"]
@@ -80,7 +82,18 @@ def make_broken(lab):
         )
 
 
-CLUSTERS = {"broken": make_broken, "healthy": make_healthy, "no-gpus": lambda lab: None}
+def make_servers(lab):
+    """Makes each host a DGX H100, and pulls one of node2's cables."""
+    install(lab, DGX_H100)
+    change(lab, "node2", DGX_H100.with_port("mlx5_4", is_up=False))
+
+
+CLUSTERS = {
+    "broken": make_broken,
+    "healthy": make_healthy,
+    "no-gpus": lambda lab: None,
+    "servers": make_servers,
+}
 
 
 class Shell:
@@ -104,6 +117,7 @@ class Shell:
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self._env = os.environ | settings | {"PATH": path, "GITHUB_ACTIONS": "", "COLUMNS": "100"}
         self._env.pop("XDG_STATE_HOME", None)
+        self._env.pop("XDG_CONFIG_HOME", None)
         self._neutral_paths = {
             str(folder): "/home/me",
             str(lab.folder / "home"): "/home/me",

@@ -11,6 +11,7 @@ from gpucheck.collectives import validation
 from gpucheck.collectives.call import Call
 from gpucheck.collectives.chunks import chunk_count, chunks, in_place_addresses
 from gpucheck.collectives.communicator import Communicator
+from gpucheck.collectives.launches import Launch
 from gpucheck.collectives.mpi import gather_numbers
 from gpucheck.collectives.table import COLLECTIVES
 from gpucheck.collectives.timing import seconds_per_operation
@@ -80,8 +81,9 @@ class Benchmark:
         self._learn_pace(case, size_bytes, _SETTLING_CALLS if size_bytes <= _SMALL_BYTES else 1)
 
     def _learn_pace(self, case: Case, size_bytes: int, iterations: int = 1) -> None:
-        calls = self._calls(case, size_bytes, in_place=False, most=1)
-        self._pace = size_bytes, self._time_s(calls, Loop(iterations))
+        (call,) = self._calls(case, size_bytes, in_place=False, most=1)
+        operation = self._comm.bind(self._collective, call)
+        self._pace = size_bytes, self._time_s([operation], Loop(iterations))
 
     def _expect(self, size_bytes: int, operations: int) -> None:
         paced_bytes, paced_s = self._pace
@@ -111,8 +113,10 @@ class Benchmark:
         self._expect(size_bytes, untimed + sweep.loop.operations + 1)
         most = min(sweep.loop.iterations * sweep.loop.fused, _MAX_OFFSETS)
         calls = self._calls(case, size_bytes, in_place=in_place, most=most)
-        self._time_s(calls[:1], Loop(untimed))
-        local_s = self._time_s(calls, sweep.loop)
+        # Bound first, so that nothing between the warm-up and the timing cools the caches.
+        operations = [comm.bind(collective, call) for call in calls]
+        self._time_s(operations[:1], Loop(untimed))
+        local_s = self._time_s(operations, sweep.loop)
         self._world.Barrier()  # or checking on one rank would take a core from another's timing
 
         rounds = sweep.check_rounds if validation.is_checkable(comm, collective, calls[0]) else 0
@@ -167,6 +171,5 @@ class Benchmark:
     def _total_bytes(self, call: Call) -> int:
         return call.chunk_bytes * chunks(self._collective, self._comm.size)
 
-    def _time_s(self, calls: list[Call], loop: Loop) -> float:
-        operations = [self._comm.bind(self._collective, call) for call in calls]
+    def _time_s(self, operations: list[Launch], loop: Loop) -> float:
         return seconds_per_operation(self._comm, self._world.Barrier, operations, loop)

@@ -23,7 +23,7 @@ def plan_cases(
         raise InputError(f"-r {sweep.root}: the ranks are 0 to {min(group_sizes) - 1}")
     roots = range(min(group_sizes)) if sweep.root == "all" else [sweep.root]
     known_ops = [op for op in OPS if op != "mulsum" or plan.backend == "nccl"]
-    if reduces and sweep.op not in (*known_ops, "all"):
+    if sweep.op not in (*known_ops, "all"):
         raise InputError(f"-o {sweep.op} needs GPUs; this run is over MPI on host memory")
     ops = known_ops if sweep.op == "all" else [sweep.op]
 

@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
+from statistics import median
 from typing import NamedTuple
 
 from gpucheck.model.report import Report
@@ -13,6 +15,7 @@ from gpucheck.model.units import format_size
 _RAMP = ((179, 62, 6), (250, 184, 106), (226, 232, 238), (141, 185, 218), (94, 152, 200))
 _FAILED = "#1c2530"
 _LEGEND_STEPS = 12
+_MOST_HOSTS = 48  # with more, a map's cells are too small to see
 _CURVE_WIDTH, _CURVE_HEIGHT, _X_TICKS = 620, 220, 6
 
 
@@ -92,8 +95,13 @@ def _heat_map(
         earlier = best.get((source, target), 0.0)
         best[source, target] = None if value is None or earlier is None else max(value, earlier)
     names = list(dict.fromkeys([*order, *(name for pair in best for name in pair)]))
-    places = {name: place for place, name in enumerate(names)}
     top = max(value or 0.0 for value in best.values())
+    if len(names) > _MOST_HOSTS:
+        shown = _slowest_hosts(best)
+        title += f": the slowest pairs, among {len(shown)} of {len(names)} hosts"
+        names = [name for name in names if name in shown]
+        best = {pair: value for pair, value in best.items() if shown.issuperset(pair)}
+    places = {name: place for place, name in enumerate(names)}
     cells = []
     for (source, target), value in best.items():
         share = (value or 0.0) / (top or 1)
@@ -101,6 +109,18 @@ def _heat_map(
         cells.append(Cell(places[source], places[target], value, colour, share < 0.1))
     legend = [_colour(step / (_LEGEND_STEPS - 1)) for step in range(_LEGEND_STEPS)]
     return HeatMap(title, unit, names, cells, top, legend)
+
+
+def _slowest_hosts(results: dict[tuple[str, str], float | None]) -> set[str]:
+    """Pick the hosts that are slowest with most partners, then the ends of the slowest pairs."""
+    by_host = defaultdict(list)
+    for pair, value in results.items():
+        for name in pair:
+            by_host[name].append(value or 0.0)
+    slowest = sorted(by_host, key=lambda name: median(by_host[name]))[: _MOST_HOSTS // 3]
+    pairs = sorted(results, key=lambda pair: results[pair] or 0.0)
+    ranked = dict.fromkeys([*slowest, *(name for pair in pairs for name in pair)])
+    return set(islice(ranked, _MOST_HOSTS))
 
 
 def _colour(share: float) -> str:

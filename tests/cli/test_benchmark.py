@@ -62,7 +62,7 @@ def test_a_split_measures_each_group_apart():
         (["-t", 2], {}, "--nthreads"),
         (["-R", 1], {}, "--local_register"),
         (["--report_cputime", 1], {}, "--report_cputime"),
-        (["-o", "mulsum"], {}, "mulsum"),
+        (["-o", "mulsum"], {}, "mulsum needs GPUs"),
         (["-d", "bfloat16"], {}, "-d bfloat16"),
         (["-G", 1], {}, "needs GPUs"),
         (["-G", 1, "-z", 1], {}, "-z waits"),

@@ -1,3 +1,5 @@
+from itertools import islice
+
 from msgspec.structs import replace
 
 from gpucheck.checks.registry import check_hosts
@@ -6,9 +8,11 @@ from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Driver
 from gpucheck.model.findings import Finding
 from gpucheck.model.network import Endpoint
-from gpucheck.model.report import Report
+from gpucheck.model.report import PairResult, Report
 from gpucheck.planner.mpirun import nccl_tests_command
 from gpucheck.planner.plan import make_plan
+from gpucheck.planner.search import round_robin
+from gpucheck.render.figures import heat_maps
 from gpucheck.render.html import to_html
 from gpucheck.render.terminal import Terminal
 from tests.builders import gpu, host, options
@@ -53,3 +57,12 @@ def test_the_page_folds_hosts_and_marks_the_odd_one():
     assert page.count('<th scope="row">') == 4  # two in the inventory, and two in the grid
     assert "<mark>&lt;b&gt;550</mark>" in page
     assert page.count('title="drift: warn"') == 1
+
+
+def test_a_large_heat_map_keeps_the_slow_host_and_stays_legible():
+    report = large_report(200)
+    rounds = islice(round_robin([one.name for one in report.hosts]), 8)
+    pairs = [PairResult(p, 50 if "node133" in p else 190) for pairs in rounds for p in pairs]
+    (drawn,) = heat_maps(replace(report, pairs=pairs))
+    assert len(drawn.names) == 48
+    assert [drawn.names[cell.row] for cell in drawn.cells if cell.value == 50].count("node133") == 8

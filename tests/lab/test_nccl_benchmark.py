@@ -28,7 +28,7 @@ def test_every_type_op_and_root_is_right(lab, collective):
     result = lab.run(collective, "-b", "1K", "-e", "1K", "-n", 1, "-m", 2, *everything)
     kind = COLLECTIVES[collective]
     assert (result.exit_code, result.problems) == (0, set())
-    assert len(result.report["results"]) == 12 * (5 if kind.reduces else 1) * (
+    assert len(result.report["results"]) == 12 * (6 if kind.reduces else 1) * (
         3 if kind.rooted else 1
     )
     for row in result.report["results"]:
@@ -93,7 +93,9 @@ def test_nccls_log_names_the_transport_and_stays_off_stdout(lab):
     assert "NCCL INFO" not in result.stdout
     assert result.stderr.count("NCCL INFO Channel") == 2
     assert "Transport: sockets." in result.stderr
-    assert "Slowest link: NIC eno1 on node1 (10 Gb/s)." in result.stderr
+    assert (
+        "Slowest link: NIC eno1 on node1 (10 Gb/s), the same as on 1 other host." in result.stderr
+    )
     assert "on      node2 device  0 [0000:02:00] NVIDIA TITAN Xp" in result.stdout
     lab.assert_clean()
 

@@ -48,6 +48,15 @@ def compare_rails(hosts: list[Host], rails: Rails) -> Iterator[Finding]:
             yield _too_few_ports(host, totals[host.name], model)
 
 
+def without_addresses(host: Host) -> Finding | None:
+    """Judge a host that has no working rail, if that is because its ports lack addresses."""
+    ports = [port for port in own_ports(host.known) if port.active and port.is_roce]
+    if not ports or any(working_gbit_s(host.known, port) for port in ports):
+        return None
+    summary = f"{describe_port(ports[0])} has no RoCE v2 address, so the plan avoids it"
+    return Finding(Cause.ROCE_GID, "warn", [host.name], summary, fix=_address_fix(host, ports[0]))
+
+
 def describe_port(port: RdmaPort) -> str:
     """Name a port with what finds its card and cable."""
     details = ", ".join(filter(None, [port.interface, port.pci]))
@@ -61,7 +70,7 @@ def port_fix(host: Host, port: RdmaPort, advice: str = "Check its cable and swit
     return f"{advice}: {on_host(host, 'ibstat ' + port.name.replace(':', ' '))}"
 
 
-def address_fix(host: Host, port: RdmaPort) -> str:
+def _address_fix(host: Host, port: RdmaPort) -> str:
     if port.interface:
         look = on_host(host, f"ip addr show {port.interface}")
         return f"Give {port.interface} its IP address: {look}"
@@ -80,7 +89,7 @@ def _dead_port(host: Host, port: RdmaPort, *, leave_out: bool) -> Finding:
     cause, fix = Cause.RDMA_PORT_DOWN, port_fix(host, port)
     summary = f"{describe_port(port)} is {port.state}; on other hosts it is active"
     if port.active:
-        cause, fix = Cause.ROCE_GID, address_fix(host, port)
+        cause, fix = Cause.ROCE_GID, _address_fix(host, port)
         summary = f"{describe_port(port)} has no RoCE v2 address; on other hosts it has one"
     evidence = [] if leave_out else ["the plan does without this rail, on every host"]
     left_out = [host.name] if leave_out else []
@@ -97,6 +106,7 @@ def _too_few_ports(host: Host, total_gbit_s: float, model: list[RdmaPort]) -> Fi
     summary = f"its rails add up to {total_gbit_s:g} Gb/s; other hosts', to {usual_gbit_s:g}"
     fix = f"Look for a missing NIC or driver: {on_host(host, 'ibv_devinfo; lspci')}"
     if not total_gbit_s:
-        return Finding(Cause.RDMA_UNAVAILABLE, "warn", names, summary, evidence[:4], fix)
+        absence = Finding(Cause.RDMA_UNAVAILABLE, "warn", names, summary, evidence[:4], fix)
+        return without_addresses(host) or absence
     left_out = names if 0 < len(absent) < len(model) else []
     return Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, evidence[:4], fix, None, left_out)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import EFA_PLUGIN_FIX, on_host
-from gpucheck.checks.host.rails import address_fix, compare_rails, describe_port
+from gpucheck.checks.host.rails import compare_rails, without_addresses
 from gpucheck.checks.host.system import limits_fix
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
@@ -32,7 +32,7 @@ def check_rdma(hosts: list[Host], options: Options) -> Iterator[Finding]:
     if len(users) < 2:
         return
     if not any(rails.values()):
-        yield from (found for host in users for found in _without_addresses(host))
+        yield from filter(None, map(without_addresses, users))
         return
     yield from compare_rails(users, rails)
     for host in users:
@@ -54,13 +54,6 @@ def check_net_plugin(hosts: list[Host], options: Options) -> Iterator[Finding]:
             summary = "it has EFA but no network plugin, so NCCL will use TCP"
             cause, names = Cause.RDMA_UNAVAILABLE, [host.name]
             yield Finding(cause, "warn", names, summary, fix=EFA_PLUGIN_FIX, subject="plugin")
-
-
-def _without_addresses(host: Host) -> Iterator[Finding]:
-    if ports := [port for port in own_ports(host.known) if port.active and port.is_roce]:
-        summary = f"{describe_port(ports[0])} has no RoCE v2 address, nor has any other port"
-        evidence, fix = ["the plan turns RDMA off"], address_fix(host, ports[0])
-        yield Finding(Cause.ROCE_GID, "warn", [host.name], summary, evidence, fix)
 
 
 def _fixed_gid_index(host: Host, active: list[RdmaPort]) -> Iterator[Finding]:

@@ -87,5 +87,6 @@ class SiteRank(TrainRank[SiteSettingsT], Generic[SiteSettingsT, TrainerT]):
             gpu=job.gpus[self._rank],
             has_nccl=job.backend == "nccl",
             first_address=self._order.first_address,
-            cores=max(1, len(os.sched_getaffinity(0)) // ranks_here),
+            # The parent has all of the job's CPUs, while this rank may be bound to some.
+            cores=max(1, len(os.sched_getaffinity(os.getppid())) // ranks_here),
         )
