@@ -7,7 +7,7 @@ import sys
 
 from gpucheck.model.facts import NetPlugin
 
-# The embedded MPI has libraries of these names too. Each needs only those before it.
+# The embedded MPI has libraries of these names too. They are loaded in this order.
 _ALSO_IN_MPI = ("libucm.so.0", "libucs.so.0", "libuct.so.0", "libucp.so.0", "libfabric.so.1")
 _LOADER_TIMEOUT_S = 20.0
 

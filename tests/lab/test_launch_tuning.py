@@ -1,5 +1,6 @@
 """The launch on a large server: bound ranks, the site's plugin, and one test for each rail."""
 
+import ctypes
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,13 @@ const char *transport(void) {
     fi_newest();
     const char *answer = fi_strerror(2);
     return __builtin_strncmp(answer, "NET/", 4) ? "NET/Socket/0" : answer;
+}
+"""
+_UCX_PLUGIN = """
+const char *ucp_get_version_string(void);
+const char *transport(void) {
+    static char name[64];
+    return __builtin_sprintf(name, "NET/UCX-%s/0", ucp_get_version_string()), name;
 }
 """
 
@@ -85,6 +93,20 @@ def test_a_plugin_gets_the_sites_libfabric_whether_older_or_newer(lab, abi):
     (lab.folder / "lib/libnccl-net.so").unlink()
     fixes = {f["fix"] for f in lab.run("probe").report["findings"] if f["id"] == "rdma-unavailable"}
     assert ["aws-ofi-nccl" in fix for fix in fixes] == [True]
+
+
+@pytest.mark.lab("plain", hosts=2)
+def test_a_plugin_gets_the_systems_real_ucx(lab):
+    """Debian's Open MPI brings it. It is older than the embedded MPI's."""
+    install(lab, TWO_EFAS)
+    linking = ("-xnone", "-l:libucp.so.0")
+    compile_library(
+        lab.folder / "lib/libnccl-net.so", "gcc", "-xc", "-", *linking, source=_UCX_PLUGIN
+    )
+    system_version = ctypes.CDLL("libucp.so.0").ucp_get_version_string
+    system_version.restype = ctypes.c_char_p
+    transports = lab.run("allreduce", *SMALL).report["performance"]["transports"]
+    assert transports == [f"the UCX-{system_version().decode()} plugin"]
 
 
 @pytest.mark.lab("plain", hosts=3)
