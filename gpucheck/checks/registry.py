@@ -38,6 +38,7 @@ OF_EACH_HOST: tuple[Check[[Host, Options]], ...] = (
 )
 ACROSS_HOSTS: tuple[Check[[list[Host], Options]], ...] = (
     driver.check_gpu_presence,
+    driver.check_gpu_count,
     software.check_nccl_can_start,
     system.check_limits,
     system.check_direct_transfers,

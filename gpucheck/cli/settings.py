@@ -22,8 +22,12 @@ _RIVALS = (
     *((a, b) for a in _WAYS_TO_LIST for b in _WAYS_TO_LIST if a < b),
     *(("connect", "ssh_options"), ("connect", "join"), ("ssh_options", "join")),
 )
-# As a setting, each of these waits for the option that it goes with.
-_GOES_WITH = {"namespace": "pods", "node_rank": "join", "nnodes": "join", "leader": "join"}
+# As a setting, each of these waits for an option that it goes with.
+_GOES_WITH = {
+    "namespace": ("pods",),
+    "connect": ("hostfile", "hosts", "pods"),
+    **dict.fromkeys(("node_rank", "nnodes", "leader"), ("join",)),
+}
 
 
 class SharedOption(click.Option):
@@ -52,6 +56,8 @@ class CommandWithSettings(click.Command):
         for name in _set_aside(ctx, options):
             ctx.params[name] = () if options[name].multiple else False if name == "join" else None
             ctx.set_parameter_source(name, ParameterSource.DEFAULT)
+        if ctx.get_parameter_source("env") in _PRECEDENCE[1:]:  # it adds to the file's variables
+            ctx.params["env"] = (*(ctx.default_map or {}).get("env", ()), *ctx.params["env"])
         ctx.meta[_ORIGINS] = [
             _describe(option, ctx.params[name], _origin(ctx, option, files) or "the command line")
             for name, option in options.items()
@@ -95,9 +101,9 @@ def _set_aside(ctx: click.Context, options: dict[str, SharedOption]) -> set[str]
     losers = {min(pair, key=ranks.__getitem__) for pair in pairs}
     return losers | {
         name
-        for name, chief in _GOES_WITH.items()
+        for name, chiefs in _GOES_WITH.items()
         if ctx.get_parameter_source(name) != ParameterSource.COMMANDLINE
-        and (chief in losers or chief not in ranks)
+        and (ranks.keys() - losers).isdisjoint(chiefs)
     }
 
 

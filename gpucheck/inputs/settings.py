@@ -64,11 +64,13 @@ def _read(path: Path, keys: Collection[str]) -> dict[str, Setting]:
 
 def _as_typed(path: Path, key: str, value: Any) -> str | list[str]:
     if key == "env" and isinstance(value, dict):
-        return [f"{name}={_word(path, key, entry)}" for name, entry in value.items()]
+        value = [f"{name}={_word(path, key, entry)}" for name, entry in value.items()]
     if key in (*_REPEATED, "hosts"):
-        words = [
-            _word(path, key, entry) for entry in (value if isinstance(value, list) else [value])
-        ]
+        entries = value if isinstance(value, list) else [value]
+        words = [_word(path, key, entry) for entry in entries]
+        if key == "env":  # NCCL_DEBUG=INFO before the command is nearer than a file
+            exported = {name for name in os.environ if name.startswith(("NCCL_", "UCX_", "FI_"))}
+            return [word for word in words if word.partition("=")[0] not in exported]
         return ",".join(words) if key == "hosts" else words
     word = _word(path, key, value)
     if key == "hostfile" or (key in _PATHS and "/" in word):

@@ -187,8 +187,8 @@ class Cause(StrEnum):
     )
     GPU_MISSING = About(
         "gpu-missing", GPUS, "a GPU is missing",
-        """The PCI bus lists a GPU that the driver does not show, or the host has fewer GPUs than
-        the policy's `gpus_per_host`.""",
+        """The PCI bus lists a GPU that the driver does not show, an NVSwitch board lacks one that
+        like hosts have, or the host has fewer GPUs than the policy's `gpus_per_host`.""",
         "Check the card's power cables, and read `sudo dmesg | grep NVRM`",
     )
     GPU_UNRESPONSIVE = About(
@@ -452,7 +452,8 @@ class Cause(StrEnum):
     RDMA_PORT_DOWN = About(
         "rdma-port-down", RDMA, "an RDMA port is down",
         """The host has fewer working [rails](servers.md#rails) than the other hosts, or one went
-        down during the run. Storage and management ports do not count.""",
+        down during the run. Storage and management ports do not count. It is a warning if a rail
+        works on no host, and a note if that looks intended.""",
         "Check the port's cable, its switch port and the subnet manager, with `ibstat`",
     )
     BAD_RAIL = About(

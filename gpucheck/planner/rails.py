@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from statistics import median_high
 
 from gpucheck.model.facts import Host, HostFacts, RdmaPort
-from gpucheck.planner.topology import gpu_addresses, switch_of
+from gpucheck.planner.topology import gpu_addresses, server_kind, switch_of
 from gpucheck.planner.user_choice import nccl_selects
 
 Rails = dict[str, list[RdmaPort]]  # by host name; up or down
@@ -26,17 +26,17 @@ def find_rails(hosts: Iterable[Host]) -> Rails:
         return ports
     rates_gbit_s = usual_rates_gbit_s(facts, ports)
     ports = {name: [p for p in ports[name] if rail_id(p) in rates_gbit_s] for name in ports}
-    ports = _of_one_link_layer(facts, ports)
-    switches = {name: _gpu_switches(facts[name], ports[name]) for name in ports}
+    ports = _of_one_link_layer(ports, rates_gbit_s)
+    switches = {name: gpu_switches(facts[name], ports[name]) for name in ports}
     # A switch whose GPU has dropped off the bus is known from the hosts that are like this one.
-    by_model: defaultdict[str | None, set[str]] = defaultdict(set)
+    by_kind: defaultdict[object, set[str]] = defaultdict(set)
     for name in ports:
-        by_model[_gpu_model(facts[name])] |= switches[name]
+        by_kind[server_kind(facts[name])] |= switches[name]
     return {
         name: _fastest_near_gpus(
             facts[name],
             ports[name],
-            by_model[_gpu_model(facts[name])] if switches[name] else set(),
+            by_kind[server_kind(facts[name])] if switches[name] else set(),
             rates_gbit_s,
         )
         for name in ports
@@ -93,12 +93,12 @@ def usual_rates_gbit_s(facts: dict[str, HostFacts], ports: Rails) -> dict[str, f
     return {port_id: median_high(seen) for port_id, seen in rates.items()}
 
 
-def _of_one_link_layer(facts: dict[str, HostFacts], ports: Rails) -> Rails:
-    """NCCL cannot join InfiniBand to RoCE, so keep the kind that has more bandwidth."""
+def _of_one_link_layer(ports: Rails, rates_gbit_s: dict[str, float]) -> Rails:
+    """NCCL cannot join InfiniBand to RoCE, so keep the kind with more nominal bandwidth."""
 
     def usual_gbit_s(layer: str) -> tuple[float, float, bool]:
         totals = [
-            sum(working_gbit_s(facts[name], p) for p in ports[name] if p.link_layer == layer)
+            sum(rates_gbit_s[rail_id(p)] for p in ports[name] if p.link_layer == layer)
             for name in ports
         ]
         return median_high(totals), max(totals), layer == "InfiniBand"
@@ -108,16 +108,12 @@ def _of_one_link_layer(facts: dict[str, HostFacts], ports: Rails) -> Rails:
     return {name: [port for port in ports[name] if port.link_layer == best] for name in ports}
 
 
-def _gpu_switches(facts: HostFacts, ports: list[RdmaPort]) -> set[str]:
+def gpu_switches(facts: HostFacts, ports: list[RdmaPort]) -> set[str]:
     """Give the GPUs' PCIe switches, if the server is built with a NIC beside most GPUs."""
     with_ports = {switch for port in ports if (switch := switch_of(facts, port.pci))}
     of_gpus = [switch_of(facts, address) for address in gpu_addresses(facts)]
     beside = [switch for switch in of_gpus if switch and switch in with_ports]
     return set(beside) if 2 * len(beside) > len(of_gpus) else set()
-
-
-def _gpu_model(facts: HostFacts) -> str | None:
-    return next((gpu.name for gpu in facts.gpus if gpu.name), None)
 
 
 def _fastest_near_gpus(

@@ -37,3 +37,9 @@ def nvlink_domain(facts: HostFacts) -> tuple[str, int] | None:
     """Name the set of hosts that NVLink joins to this one, as in an NVL72 rack."""
     fabrics = (gpu.fabric for gpu in facts.gpus)
     return next(((f.cluster_uuid, f.clique) for f in fabrics if f and f.cluster_uuid), None)
+
+
+def server_kind(facts: HostFacts) -> tuple[str | None, int]:
+    """Give a value that like servers share. Seven GPUs count as eight, since one may be lost."""
+    model = next((gpu.name for gpu in facts.gpus if gpu.name), None)
+    return model, (len(gpu_addresses(facts)) - 1).bit_length()

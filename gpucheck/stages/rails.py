@@ -1,6 +1,5 @@
 """The stage that runs an all-reduce on each rail alone, to name the NIC that is at fault."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,10 +10,10 @@ from gpucheck.model.facts import Host, RdmaPort
 from gpucheck.model.findings import Finding
 from gpucheck.model.plan import Plan
 from gpucheck.model.proof import Proof
-from gpucheck.planner.rails import find_rails, rail_id
+from gpucheck.planner.rails import Rails, find_rails, rail_id
 from gpucheck.planner.rdma import are_cabled_directly, hca_setting, planned_rails
 from gpucheck.planner.search import Outcome, find_culprits, run_searches
-from gpucheck.planner.topology import nearness
+from gpucheck.planner.topology import gpu_addresses, nearness
 from gpucheck.stages.retests import Retests
 
 _LEAST_SPEED_UP = 1.3  # through another port, for the port and not its GPU to be called slow
@@ -48,6 +47,10 @@ class RailTest:
         if not best.passed:  # the fault is in something that the rails share
             return
         bad = [rail for rail, proof in results if self._is_bad(proof, best)]
+        ids = ({rail_id(self._ports[end.host, end.port]) for end in rail} for rail in bad)
+        can_drop = 2 * len(bad) <= len(self._ports) / len(self._planned) and all(
+            len(same) == 1 for same in ids
+        )
         for ends, group in self._suspects(bad):
             # The same GPUs on a good rail show whether the fault moves with the port.
             good_ports = {end.host: end.port for end in good_rail}
@@ -56,30 +59,39 @@ class RailTest:
             is_faster = not own.passed or control.busbw_gb_s > _LEAST_SPEED_UP * own.busbw_gb_s
             if self._is_bad(own, best) and control.passed and is_faster:
                 ports = [(self._hosts[e.host], self._ports[e.host, e.port]) for e in ends]
-                can_drop = 2 * len(bad) <= len(rails)
                 yield from blame_rail(ports, own, best.busbw_gb_s, leave_out=not can_drop)
 
     def _is_bad(self, proof: Proof, best: Proof) -> bool:
         return not proof.passed or proof.busbw_gb_s < self._slow_ratio * best.busbw_gb_s
 
     def _find_rails(self) -> list[Rail]:
-        """Give the rails that every host has, each port with the planned GPU nearest to it."""
+        """Give the rails that have a planned GPU beside them on every host."""
         hosts = [self._hosts[name] for name in self._planned]
         rails = find_rails(hosts)
         if self._plan.backend != "nccl" or len(hosts) < 2 or are_cabled_directly(hosts, rails):
             return []
-        by_id = defaultdict(list)
-        for host in hosts:
-            planned, facts = self._planned[host.name], host.known
-            uses = {gpu.uuid: 0 for gpu in facts.gpus if gpu.uuid and gpu.uuid in planned.gpus}
-            addresses = {gpu.uuid: gpu.pci for gpu in facts.gpus}
-            # NCCL_IB_HCA does not choose among EFA devices.
-            for port in (port for port in planned_rails(planned, rails) if not port.is_efa):
-                uuid = max(uses, key=lambda u: (nearness(facts, addresses[u], port.pci), -uses[u]))
-                uses[uuid] += 1
-                self._ports[host.name, port.name] = port
-                by_id[rail_id(port)].append(End(host.name, port.name, uuid))
-        return [rail for rail in by_id.values() if len(rail) == len(hosts)]
+        ends = [list(self._ends(host, rails)) for host in hosts]
+        if len(set(map(len, ends))) > 1:
+            return []
+        return [list(filter(None, rail)) for rail in zip(*ends, strict=True) if all(rail)]
+
+    def _ends(self, host: Host, rails: Rails) -> Iterator[End | None]:
+        """Pair each port with a GPU, in PCI order. From a far GPU, a good port would look slow."""
+        planned, facts = self._planned[host.name], host.known
+        addresses = {gpu.uuid: gpu.pci for gpu in facts.gpus}
+        uses = dict.fromkeys(planned.gpus, 0)
+        # NCCL_IB_HCA does not choose among EFA devices.
+        ports = (port for port in planned_rails(planned, rails) if not port.is_efa)
+        for port in sorted(ports, key=rail_id):
+            nearest = max(nearness(facts, address, port.pci) for address in gpu_addresses(facts))
+            near = [gpu for gpu in uses if nearness(facts, addresses[gpu], port.pci) == nearest]
+            if not near:
+                yield None
+                continue
+            gpu = min(near, key=uses.__getitem__)
+            uses[gpu] += 1
+            self._ports[host.name, port.name] = port
+            yield End(host.name, port.name, gpu)
 
     def _suspects(self, bad: list[Rail]) -> Iterator[tuple[list[End], list[End]]]:
         """Give the suspect ends of each bad rail, with a group in which they can be tested."""

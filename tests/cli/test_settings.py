@@ -54,7 +54,7 @@ def test_a_nearer_way_to_list_hosts_puts_the_others_aside(parse):
 def test_this_folder_cannot_name_a_program(parse, capsys, key):
     assert parse(here=f'{key} = "X=/bin/x"')["origins"] == []
     assert f"{key} in ./gpucheck.toml is ignored" in capsys.readouterr().err
-    assert parse(users=f'{key} = "X=/bin/x"')["origins"][0].startswith(f"{key} = ")
+    assert parse("--hosts", "a", users=f'{key} = "X=/bin/x"')["origins"][1].startswith(f"{key} = ")
 
 
 def test_values_as_people_write_them(parse, tmp_path):
@@ -64,6 +64,16 @@ def test_values_as_people_write_them(parse, tmp_path):
     assert (got["env"], got["ssh_options"]) == (("TOKEN=secret", "N=1"), ("-J bastion",))
     assert got["bind"] == "none"
     assert "secret" not in str(got["origins"])
+
+
+def test_variables_add_up_and_the_nearest_wins(parse, monkeypatch):
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    got = parse("--env", "B=flag", users='[env]\nA = 1\nB = 2\nNCCL_DEBUG = "WARN"')
+    assert got["env"] == ("A=1", "B=2", "B=flag")
+
+
+def test_a_saved_way_to_connect_is_not_used_for_this_host_alone(parse):
+    assert parse(users='connect = "enter {host}"')["connect"] is None
 
 
 def test_a_command_passes_over_the_options_that_it_lacks(parse):

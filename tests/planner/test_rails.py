@@ -1,5 +1,7 @@
 """Which ports are rails, what the plan does about a dead one, and where ranks are bound."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,10 +11,12 @@ from gpucheck.checks.registry import check_hosts
 from gpucheck.model.cpus import format_cpus, parse_cpus
 from gpucheck.model.facts import Fabric, PciGpu, PciPlace
 from gpucheck.model.performance import Link, Performance
+from gpucheck.model.proof import Proof
 from gpucheck.model.sweep import Sweep
 from gpucheck.planner.links import Traffic, slowest_link
 from gpucheck.planner.network import choose_network
 from gpucheck.planner.user_choice import nccl_selects
+from gpucheck.stages.rails import RailTest
 from tests.builders import options, plan_for, surveyed
 from tests.checks.clusters import node, port
 
@@ -35,14 +39,15 @@ def planned_hca(hosts):
     return {host.name: host.env.get("NCCL_IB_HCA") for host in plan.hosts}
 
 
-@given(st.lists(st.sets(st.integers(0, 4), max_size=3), min_size=1, max_size=2))
+@given(st.lists(st.sets(st.integers(0, 4), max_size=3), min_size=1, max_size=4))
 def test_planned_hosts_have_the_same_working_rails_and_at_least_half(downs):
     down = dict(zip("abcde", [*downs, *[set()] * (5 - len(downs))], strict=True))
     hosts = [server(name, down[name]) for name in down]
-    (setting,) = set((planned := planned_hca(hosts)).values()) - {None} or [None]
-    kept = {n for n in range(5) if nccl_selects(setting, f"mlx5_{n}:1")}
-    assert len(kept) >= 2 and 4 not in kept
-    assert all(kept.isdisjoint(down[name]) for name in planned)
+    if len(planned := planned_hca(hosts)) > 1:
+        (setting,) = set(planned.values())
+        kept = {n for n in range(5) if nccl_selects(setting, f"mlx5_{n}:1")}
+        assert len(kept) >= 2 and 4 not in kept
+        assert all(kept.isdisjoint(down[name]) for name in planned)
     blamed = {f.hosts[0] for f in check_hosts(hosts, options()) if f.is_problem}
     assert blamed == {name for name in down if down[name] - {4}}
 
@@ -56,7 +61,47 @@ def test_a_rewritten_list_keeps_its_rail_and_plane_numbers():
 def test_a_gpu_that_fell_off_the_bus_does_not_take_its_rail_along():
     hosts = [server(name) for name in "abc"]
     del hosts[0].facts.gpus[3], hosts[0].facts.pci_gpus[3]
-    assert not [f for f in check_hosts(hosts, options()) if f.check == "rdma"]
+    problems = [(f.id, f.gpu) for f in check_hosts(hosts, options()) if f.is_problem]
+    assert problems == [("gpu-missing", "0000:05:00.0")]
+
+
+def rdma_findings(hosts):
+    return {(f.id, f.status, *f.hosts) for f in check_hosts(hosts, options()) if f.check == "rdma"}
+
+
+@pytest.mark.parametrize(("down", "status"), [([1], "warn"), (range(4), "warn"), ([1, 3], "skip")])
+def test_rails_that_work_on_no_host_are_not_passed_in_silence(down, status):
+    hosts = [server(name, down) for name in "ab"]
+    assert rdma_findings(hosts) == {("rdma-port-down", status, name) for name in "ab"}
+
+
+def test_an_ethernet_port_does_not_hide_that_most_hosts_lost_infiniband():
+    hosts = [server("a", range(5)), server("b", range(5)), server("c")]
+    for host in hosts:
+        host.facts.rdma_ports.append(port(9, link_layer="Ethernet", roce_v2_gids=[3]))
+    assert rdma_findings(hosts) == {("rdma-port-down", "fail", name) for name in "ab"}
+
+
+def test_servers_of_another_size_are_not_held_to_the_same_rails():
+    assert rdma_findings([server("a", gpus=2), server("b"), server("c")]) == set()
+
+
+def test_a_port_that_few_hosts_have_cabled_is_dropped_where_the_tree_is_flat():
+    hosts = [node(name, rdma_ports=[port(0), port(1, name == "a")]) for name in "abc"]
+    assert rdma_findings(hosts) == {("rdma-port-down", "skip", "a")}
+    assert set(planned_hca(hosts).values()) == {"=mlx5_0:1"}
+
+
+def test_no_rail_is_tested_from_a_gpu_that_is_far_from_it():
+    hosts, tested = [server(name) for name in "abc"], []
+
+    def prove(plans, stage):
+        tested.extend(plan.hosts[0].env["NCCL_IB_HCA"] for plan in plans)
+        return [Proof(plan, finished=True) for plan in plans]
+
+    plan, by_name = plan_for(hosts, gpus_per_host=2), {host.name: host for host in hosts}
+    assert not list(RailTest(SimpleNamespace(prove=prove), plan, by_name, 0.5).run())
+    assert tested == ["=mlx5_0:1", "=mlx5_1:1"]
 
 
 def test_with_rdma_a_faster_tcp_network_leaves_no_host_out():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import on_host
+from gpucheck.checks.peers import grouped
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
@@ -18,6 +19,7 @@ from gpucheck.planner.devices import (
     unclaimed_pci_gpus,
     visibility,
 )
+from gpucheck.planner.topology import gpu_addresses, is_on_nvswitch, server_kind
 
 
 def _has_gpus(host: Host, run: Run) -> Status:
@@ -65,6 +67,24 @@ def check_gpu_presence(hosts: list[Host], options: Options) -> Iterator[Finding]
     if untested := [host.name for host in hosts if has_gpus(host.known)]:
         summary = "--backend mpi: collectives run on host memory, so no GPU is tested"
         yield Finding(Cause.GPUS_UNTESTED, "skip", untested, summary, subject="--backend")
+
+
+@check("gpu-count", lambda host, run: passed_if(_has_a_board(host) and len(run.read) > 1))
+def check_gpu_count(hosts: list[Host], options: Options) -> Iterator[Finding]:
+    """An NVSwitch board has every GPU on its PCI bus that like hosts have."""
+    for alike in grouped(filter(_has_a_board, hosts), lambda host: server_kind(host.known)):
+        full = max((gpu_addresses(host.known) for host in alike), key=len)
+        for host in (host for host in alike if gpu_addresses(host.known) < full):
+            look, names = on_host(host, "lspci -d 10de:; sudo dmesg | grep NVRM"), [host.name]
+            for address in sorted(full - gpu_addresses(host.known)):
+                summary = f"GPU {address} is not on the PCI bus; like hosts have one there"
+                fix = f"Turn the host off and on, and have it serviced if this stays: {look}"
+                yield Finding(Cause.GPU_MISSING, "warn", names, summary, [], fix, address, names)
+
+
+def _has_a_board(host: Host) -> bool:
+    facts = host.known
+    return bool(facts.pci_gpus) and any(is_on_nvswitch(facts, gpu) for gpu in facts.gpus)
 
 
 def _why_no_gpu(host: Host) -> str:

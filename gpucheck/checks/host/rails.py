@@ -3,49 +3,114 @@
 from collections.abc import Iterator
 
 from gpucheck.checks.fixes import on_host
-from gpucheck.checks.peers import usual
+from gpucheck.checks.peers import grouped, usual
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host, RdmaPort
 from gpucheck.model.findings import Finding
-from gpucheck.planner.rails import Rails, own_ports, rail_id, usual_rates_gbit_s, working_gbit_s
+from gpucheck.planner.rails import (
+    Rails,
+    gpu_switches,
+    own_ports,
+    rail_id,
+    usual_rates_gbit_s,
+    working_gbit_s,
+)
 from gpucheck.planner.rdma import are_cabled_directly
+from gpucheck.planner.topology import server_kind, switch_of
 
 _PORT_ADVICE = {"INIT": "Start a subnet manager", "ARMED": "Check the subnet manager"}
 
 
 def compare_rails(hosts: list[Host], rails: Rails) -> Iterator[Finding]:
+    """Compare like servers. Any server with GPUs and no rail at all differs from the rest."""
+    is_direct, compared = are_cabled_directly(hosts, rails), set[str]()
+    for alike in grouped(hosts, lambda host: server_kind(host.known)):
+        if any(rails[host.name] for host in alike):
+            compared.update(host.name for host in alike)
+            yield from _compare_alike(alike, rails, can_drop_rails=not is_direct)
+    model = max(rails.values(), key=len)
+    for host in (host for host in hosts if host.known.gpus and host.name not in compared):
+        yield _too_few_ports(host, 0, model)
+
+
+def _compare_alike(hosts: list[Host], rails: Rails, *, can_drop_rails: bool) -> Iterator[Finding]:
     """Compare each host's total rate, so that it may be cabled on other ports than the rest."""
-    rates_gbit_s = usual_rates_gbit_s({host.name: host.known for host in hosts}, rails)
+    rates_gbit_s = usual_rates_gbit_s(
+        {h.name: h.known for h in hosts}, {h.name: rails[h.name] for h in hosts}
+    )
     working = {h.name: [p for p in rails[h.name] if working_gbit_s(h.known, p)] for h in hosts}
     totals = {name: sum(port.rate_gbit_s for port in ports) for name, ports in working.items()}
-    usual_total = usual(totals.values())
-    model = next(ports for name, ports in working.items() if totals[name] == usual_total)
+    # A port beside a GPU is surely a rail. Elsewhere, one that few hosts cable may be a spare.
+    are_beside_gpus = any(gpu_switches(host.known, rails[host.name]) for host in hosts)
+    full_total = max(totals.values()) if are_beside_gpus else usual(t for t in totals.values() if t)
+    model = next(ports for name, ports in working.items() if totals[name] == full_total)
     expected = set(map(rail_id, model))
     short = {
         host.name: [
             port
             for port in rails[host.name]
-            if working_gbit_s(host.known, port) < rates_gbit_s[rail_id(port)]
-            and rail_id(port) in expected
+            if rail_id(port) in expected
+            and working_gbit_s(host.known, port) < rates_gbit_s[rail_id(port)]
         ]
         for host in hosts
-        if totals[host.name] < usual_total
+        if totals[host.name] < full_total
     }
     dead = {rail_id(port) for name in short for port in short[name] if port not in working[name]}
-    # The plan drops a dead rail on every host, unless that costs more than half of them.
-    drops_hosts = 2 * len(dead) > len(model) or are_cabled_directly(hosts, rails)
-    for host in (host for host in hosts if host.name in short):
-        for port in short[host.name]:
+    # The plan drops a dead rail on every host, if it can tell which it is and half are left.
+    is_everywhere = all(dead <= set(map(rail_id, ports)) for ports in rails.values() if ports)
+    drops_rails = can_drop_rails and is_everywhere and 2 * len(dead) <= len(model)
+    for host in hosts:
+        for port in short.get(host.name, []):
             if port in working[host.name]:
                 yield _slow_port(host, port, rates_gbit_s[rail_id(port)])
             else:
-                yield _dead_port(host, port, leave_out=drops_hosts or any(p.is_efa for p in model))
+                yield _dead_port(host, port, leave_out=port.is_efa or not drops_rails)
         accounted = totals[host.name] + sum(
             rates_gbit_s[rail_id(port)] - working_gbit_s(host.known, port)
-            for port in short[host.name]
+            for port in short.get(host.name, [])
         )
-        if accounted <= usual_total - min(port.rate_gbit_s for port in model) / 2:
+        if accounted <= full_total - min(port.rate_gbit_s for port in model) / 2:
             yield _too_few_ports(host, totals[host.name], model)
+        if expected < set(map(rail_id, working[host.name])):
+            yield from (
+                _spare_port(host, p) for p in working[host.name] if rail_id(p) not in expected
+            )
+
+
+def check_unused_ports(host: Host, rails: list[RdmaPort]) -> Iterator[Finding]:
+    """Judge the ports that should be rails, by their place or the site's list, and work nowhere."""
+    facts = host.known
+    ports = own_ports(facts)
+    switches = gpu_switches(facts, ports)
+    bare = switches - {switch_of(facts, port.pci) for port in rails}
+    is_listed = facts.nccl_setting("NCCL_IB_HCA").startswith("=")
+    unused = [
+        port
+        for port in ports
+        if port not in rails
+        and not working_gbit_s(facts, port)
+        and (is_listed or switch_of(facts, port.pci) in bare)
+    ]
+    if not unused:
+        return
+    # Sites do cable every other NIC, or none of them.
+    is_uncabled = not is_listed and not any("LinkUp" in port.state for port in unused)
+    is_planned_so = is_uncabled and (not rails or 2 * len(bare) == len(switches))
+    names = ", ".join(port.name for port in unused)
+    summary = f"the plan does without {names}, which no host has working"
+    if is_planned_so:
+        yield Finding(Cause.RDMA_PORT_DOWN, "skip", [host.name], summary, subject="everywhere")
+        return
+    cause, fix = Cause.RDMA_PORT_DOWN, port_fix(host, unused[0], "Check the switch that they share")
+    if unused[0].active:
+        cause, fix = Cause.ROCE_GID, _address_fix(host, unused[0])
+    evidence = ["if that is intended, list only the ports that you use in NCCL_IB_HCA"]
+    yield Finding(cause, "warn", [host.name], summary, evidence, fix, subject="everywhere")
+
+
+def _spare_port(host: Host, port: RdmaPort) -> Finding:
+    summary = f"{describe_port(port)} works on few hosts, so the plan does without it"
+    return Finding(Cause.RDMA_PORT_DOWN, "skip", [host.name], summary, rdma_port=port.name)
 
 
 def without_addresses(host: Host) -> Finding | None:
@@ -108,5 +173,4 @@ def _too_few_ports(host: Host, total_gbit_s: float, model: list[RdmaPort]) -> Fi
     if not total_gbit_s:
         absence = Finding(Cause.RDMA_UNAVAILABLE, "warn", names, summary, evidence[:4], fix)
         return without_addresses(host) or absence
-    left_out = names if 0 < len(absent) < len(model) else []
-    return Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, evidence[:4], fix, None, left_out)
+    return Finding(Cause.RDMA_PORT_DOWN, "fail", names, summary, evidence[:4], fix, None, names)

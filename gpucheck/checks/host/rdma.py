@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpucheck.checks.check import Run, check, passed_if
 from gpucheck.checks.fixes import EFA_PLUGIN_FIX, on_host
-from gpucheck.checks.host.rails import compare_rails, without_addresses
+from gpucheck.checks.host.rails import check_unused_ports, compare_rails, without_addresses
 from gpucheck.checks.host.system import limits_fix
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
@@ -31,11 +31,13 @@ def check_rdma(hosts: list[Host], options: Options) -> Iterator[Finding]:
     users = [host for host in hosts if host.name in rails]
     if len(users) < 2:
         return
-    if not any(rails.values()):
-        yield from filter(None, map(without_addresses, users))
-        return
-    yield from compare_rails(users, rails)
+    if any(rails.values()):
+        yield from compare_rails(users, rails)
     for host in users:
+        if not any(rails.values()) and (unaddressed := without_addresses(host)):
+            yield unaddressed
+        else:
+            yield from check_unused_ports(host, rails[host.name])
         if active := [port for port in rails[host.name] if port.active]:
             yield from _fixed_gid_index(host, active)
             yield from _prerequisites(host, is_efa=active[0].is_efa)

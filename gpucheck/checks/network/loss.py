@@ -35,19 +35,23 @@ def check_loss(
         streams[hop.source, "from"].append(hop)
 
     has_two_hosts = len(nics) == 2  # which cannot tell one end of the link from the other
-    for (name, direction), its in streams.items():
+    explained: set[HopSpeed] = set()
+    # The worst first, since its partners' streams with it are lossy through no fault of theirs.
+    for name, direction in sorted(streams, key=lambda end: -_share(streams[end])):
+        its = [hop for hop in streams[name, direction] if hop not in explained]
         lossy = list(filter(is_lossy, its))
         partners = {hop.source if direction == "to" else hop.target for hop in lossy}
         is_steady = len(lossy) >= max(_LEAST_STREAMS, len(its) / 2) and name in nics
         if not is_steady or (direction == "from" if has_two_hosts else len(partners) < 2):
             continue
-        if not (others := [hop for hop in hops if hop not in its]):
+        if not (others := [hop for hop in hops if hop not in its and hop not in explained]):
             continue
         share = _share(its)
         if share < max(_LOSSY_SHARE, _TIMES_THE_USUAL * _usual_share(others)):
             continue
         gbit_s, usual_gbit_s = (median(h.link_gbit_s for h in side) for side in (its, others))
         fails = share >= _FAILING_SHARE or gbit_s < slow_ratio * usual_gbit_s
+        explained.update(its)
         nic = nics[name].name
         look = on_host(hosts[name], f"ip -s link show {nic}; ethtool -S {nic}")
         yield Finding(
