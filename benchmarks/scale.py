@@ -25,6 +25,7 @@ from gpucheck.planner.candidates import candidate_networks, shared_addresses
 from gpucheck.planner.network import choose_network
 from gpucheck.planner.paths import first_pairs, working_hosts
 from gpucheck.planner.plan import make_plan
+from gpucheck.planner.rails import find_rails
 from gpucheck.planner.search import Outcome, find_culprits, run_searches
 from tests.builders import options
 from tests.checks.test_health import SWITCHED, exercised, node, port
@@ -58,7 +59,8 @@ def judge_and_plan(hosts: list[Host]) -> None:
     endpoints = {name: [network.endpoints[name]] for name in working_hosts(network)}
     findings += check_links(hosts, endpoints)
     findings += [*check_loads(hosts, asked.policy.thresholds), *check_speeds(hosts, asked.policy)]
-    findings += [finding for host in hosts for finding in check_growth(host, asked)]
+    rails = find_rails(hosts)
+    findings += [found for host in hosts for found in check_growth(host, rails[host.name], asked)]
     search = find_culprits(range(len(hosts)))
     run_searches([search], lambda pairs: [Outcome(all(n % 100 != 2 for n in p)) for p in pairs])
     plan = make_plan(hosts, findings, endpoints, asked)

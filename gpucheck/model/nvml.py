@@ -48,6 +48,8 @@ def does_not_apply(error: ReadError) -> bool:
 
 
 def is_lost(gpu: Gpu) -> bool:
+    if not gpu.errors:  # the usual case, which every check of every GPU asks about
+        return False
     opening = gpu.errors.get("opened")
     if opening and opening.nvml_code != NO_PERMISSION:
         return True

@@ -51,7 +51,8 @@ def rail_id(port: RdmaPort) -> str:
 
 def offered_ports(facts: HostFacts) -> list[RdmaPort]:
     """Give the ports, up or down, that the host's own NCCL_IB_HCA allows."""
-    chosen = facts.nccl_setting("NCCL_IB_HCA") or "^"
+    if not (chosen := facts.nccl_setting("NCCL_IB_HCA")):
+        return facts.rdma_ports
     return [port for port in facts.rdma_ports if port.is_efa or nccl_selects(chosen, port.name)]
 
 

@@ -44,10 +44,13 @@ def test_planned_hosts_have_the_same_working_rails_and_at_least_half(downs):
     down = dict(zip("abcde", [*downs, *[set()] * (5 - len(downs))], strict=True))
     hosts = [server(name, down[name]) for name in down]
     if len(planned := planned_hca(hosts)) > 1:
-        (setting,) = set(planned.values())
-        kept = {n for n in range(5) if nccl_selects(setting, f"mlx5_{n}:1")}
+        (kept,) = {
+            frozenset(
+                n for n in {*range(5)} - down[name] if nccl_selects(hca or "^", f"mlx5_{n}:1")
+            )
+            for name, hca in planned.items()
+        }
         assert len(kept) >= 2 and 4 not in kept
-        assert all(kept.isdisjoint(down[name]) for name in planned)
     blamed = {f.hosts[0] for f in check_hosts(hosts, options()) if f.is_problem}
     assert blamed == {name for name in down if down[name] - {4}}
 

@@ -59,10 +59,11 @@ def check_growth(host: Host, rails: list[RdmaPort], options: Options) -> Iterato
     # What was logged during the run counts, however short the lookback.
     log = [replace(line, age_s=0) for line in later.kernel_log or [] if line.age_s <= elapsed_s + 1]
     now = replace(host, facts=replace(facts, gpus=gpus, kernel_log=log))
-    known = {found.key for found in _state(host, options)}
-    for found in _state(now, options):
-        # The run's own processes may still be listed.
-        if found.is_problem and found.id != Cause.GPU_BUSY and found.key not in known:
+    # The run's own processes may still be listed.
+    problems = [f for f in _state(now, options) if f.is_problem and f.id != Cause.GPU_BUSY]
+    known = {found.key for found in _state(host, options)} if problems else set()
+    for found in problems:
+        if found.key not in known:
             yield replace(found, summary=f"during the run: {found.summary}")
 
     for before, after in zip(facts.gpus, gpus, strict=True):
