@@ -16,12 +16,6 @@ _PRECEDENCE = (
     ParameterSource.ENVIRONMENT,
     ParameterSource.COMMANDLINE,
 )
-# Each pair cannot be given together, so the one from the nearer source puts the other aside.
-_WAYS_TO_LIST = ("hostfile", "hosts", "pods", "join")
-_RIVALS = (
-    *((a, b) for a in _WAYS_TO_LIST for b in _WAYS_TO_LIST if a < b),
-    *(("connect", "ssh_options"), ("connect", "join"), ("ssh_options", "join")),
-)
 # As a setting, each of these waits for an option that it goes with.
 _GOES_WITH = {
     "namespace": ("pods",),
@@ -95,10 +89,14 @@ def _origin(ctx: click.Context, option: SharedOption, files: dict[str, str]) -> 
 
 
 def _set_aside(ctx: click.Context, options: dict[str, SharedOption]) -> set[str]:
+    from gpucheck.inputs.settings import RIVALS
+
     sources = {name: ctx.get_parameter_source(name) for name in options if ctx.params.get(name)}
     ranks = {name: _PRECEDENCE.index(s) for name, s in sources.items() if s in _PRECEDENCE}
-    pairs = ((a, b) for a, b in _RIVALS if a in ranks and b in ranks and ranks[a] != ranks[b])
-    losers = {min(pair, key=ranks.__getitem__) for pair in pairs}
+    losers: set[str] = set()
+    for keys in RIVALS:
+        given = {name: rank for name, rank in ranks.items() if options[name].key in keys}
+        losers.update(name for name, rank in given.items() if rank < max(given.values()))
     return losers | {
         name
         for name, chiefs in _GOES_WITH.items()

@@ -16,7 +16,8 @@ FILE_NAME = "gpucheck.toml"
 _NAME_PROGRAMS = ("python", "mpirun", "connect", "ssh-option", "env")
 _REPEATED = ("env", "ssh-option")
 _PATHS = ("hostfile", "python", "mpirun")
-_RIVALS = ({"hostfile", "hosts", "pods", "join"}, {"connect", "ssh-option", "join"})
+# Only one of each set can apply, so the one from the nearer source puts the others aside.
+RIVALS = ({"hostfile", "hosts", "pods", "join"}, {"connect", "ssh-option", "join"})
 
 
 class Setting(NamedTuple):
@@ -35,7 +36,7 @@ def read_settings(keys: Collection[str]) -> tuple[dict[str, Setting], list[str]]
         for key in _NAME_PROGRAMS
         if nearer.pop(key, None)
     ]
-    replaced = {key for rivals in _RIVALS if not rivals.isdisjoint(nearer) for key in rivals}
+    replaced = {key for rivals in RIVALS if not rivals.isdisjoint(nearer) for key in rivals}
     return {key: settings[key] for key in settings.keys() - replaced} | nearer, notes
 
 
@@ -47,9 +48,7 @@ def _read(path: Path, keys: Collection[str]) -> dict[str, Setting]:
     try:
         document = tomllib.loads(read_user_file(str(path), MIB))
     except (ValueError, RecursionError) as error:
-        raise InputError(
-            str(error) if isinstance(error, InputError) else f"{path}: {error}"
-        ) from None
+        raise InputError(f"{path}: {error}") from None
     if (schema := document.pop("schema", SETTINGS_SCHEMA)) != SETTINGS_SCHEMA:
         raise InputError(f"{path} has schema {schema!a}; this gpucheck reads {SETTINGS_SCHEMA}")
     settings = {}

@@ -78,6 +78,10 @@ class Report(Struct, kw_only=True):
         """Whether the command has a job and did not launch it, as in a dry run."""
         return bool(self.sweep or self.level or self.training or self.run) and self.job is None
 
+    @property
+    def planned_interfaces(self) -> dict[str, str]:
+        return {host.name: host.interface for host in self.plan.hosts} if self.plan else {}
+
     def concluded(self, exit_code: int, more: Iterable[Finding] = ()) -> "Report":
         """Give a finished copy, with `more` findings, the worst first."""
         findings = worst_first([*self.findings, *more])

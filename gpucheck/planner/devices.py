@@ -50,7 +50,8 @@ def unclaimed_pci_gpus(facts: HostFacts) -> list[str]:
     """Give the PCI addresses of GPUs that NVML should show, and does not."""
     # A virtual machine has the first two. A container may be shown only some working GPUs.
     elsewhere = {"vfio-pci", "pci-stub", *(["nvidia"] if facts.confined else [])}
-    bus = [gpu for gpu in facts.pci_gpus or [] if gpu not in display_cards(facts)]
+    too_old = display_cards(facts)
+    bus = [gpu for gpu in facts.pci_gpus or [] if gpu not in too_old]
     if len(bus) <= len(facts.gpus):
         return []
     claimed = {gpu.pci for gpu in facts.gpus}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gpucheck.model import nvml
-from gpucheck.model.facts import Gpu, Host, HostFacts, RdmaPort
+from gpucheck.model.facts import Gpu, Host, HostFacts, Nic, RdmaPort
 from gpucheck.model.findings import WORST_FIRST, Status
 from gpucheck.model.hostnames import fold
 from gpucheck.model.report import Report
@@ -22,7 +22,7 @@ _WIDTH = 100
 
 def device_lines(report: Report) -> Iterator[str]:
     rails = find_rails(report.hosts)
-    planned = {host.name: host.interface for host in report.plan.hosts} if report.plan else {}
+    planned = report.planned_interfaces
     for host in (host for host in report.hosts if host.facts):
         yield f"{host.name}: {_software(host.known)}"
         if gpus := [_gpu_row(host.known, gpu) for gpu in host.known.gpus]:
@@ -62,6 +62,12 @@ def gpu_links(gpu: Gpu) -> str:
     elif gpu.pcie_generation and (lanes := gpu.pcie_lanes_now or gpu.pcie_lanes):
         links.insert(0, f"PCIe {gpu.pcie_generation} x{lanes}")
     return ", ".join(links)
+
+
+def nic_link(nic: Nic) -> str:
+    if not nic.running:
+        return "down"
+    return f"{nic.speed_mbit_s / 1000:g} Gb/s" if nic.speed_mbit_s else "up"
 
 
 def port_use(port: RdmaPort, rails: list[RdmaPort]) -> str:
@@ -106,8 +112,7 @@ def _nic_rows(host: Host, rails: list[RdmaPort], planned: str | None) -> Iterato
     for nic in facts.nics:
         addresses = [*nic.addresses, *nic.ipv6_addresses]
         if nic.name == planned or (nic.name != "lo" and (nic.pci or addresses)):
-            link = f"{nic.speed_mbit_s / 1000:g} Gb/s" if nic.speed_mbit_s else "up"
-            link = f"{link}, MTU {nic.mtu}" if nic.running else "down"
+            link = nic_link(nic) + f", MTU {nic.mtu}" * nic.running
             node, use = numa_node_of(facts, nic.pci), "planned" * (nic.name == planned)
             yield _cells(nic.name, link, nic.pci, node, " ".join(addresses[:2]), use)
 

@@ -25,7 +25,7 @@ class InventoryRow(NamedTuple):
 def inventory(report: Report) -> list[InventoryRow]:
     """Give the rows, the commonest first. If no kind is the commonest, none is odd."""
     rails, names = find_rails(report.hosts), defaultdict(list)
-    planned = {host.name: host.interface for host in report.plan.hosts} if report.plan else {}
+    planned = report.planned_interfaces
     for host in report.hosts:
         names[_cells(host, rails.get(host.name, []), planned.get(host.name))].append(host.name)
     kinds = sorted(names, key=lambda cells: (cells == _NOT_READ, -len(names[cells])))

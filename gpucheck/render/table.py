@@ -15,5 +15,5 @@ def padded(rows: Sequence[Sequence[str]]) -> Iterator[list[str]]:
         yield [f"{cell:<{width}}  " * bool(width) for cell, width in zip(row, widths, strict=True)]
 
 
-def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
-    return (indent + "".join(cells).rstrip() for cells in padded(rows))
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    return ("  " + "".join(cells).rstrip() for cells in padded(rows))

@@ -9,7 +9,7 @@ from gpucheck.model.facts import Gpu, Host, HostFacts, RdmaPort
 from gpucheck.model.hostnames import fold
 from gpucheck.planner.rails import find_rails
 from gpucheck.planner.topology import gpu_addresses, is_on_nvswitch, numa_node_of, switch_of
-from gpucheck.render.details import gpu_links, port_use
+from gpucheck.render.details import gpu_links, nic_link, port_use
 from gpucheck.render.inventory import gpu_model, port_kind
 
 Drawing = list[tuple[str, bool]]  # each line, and whether it marks a difference
@@ -87,8 +87,7 @@ def _devices(facts: HostFacts, rails: list[RdmaPort]) -> Iterator[_Device]:
     with_rdma = {port.pci for port in facts.rdma_ports}
     for nic in facts.nics:
         if nic.pci and nic.pci not in with_rdma:
-            link = f"{nic.speed_mbit_s / 1000:g} Gb/s" if nic.speed_mbit_s else "up"
-            yield _Device(nic.pci, nic.name, link if nic.running else "down")
+            yield _Device(nic.pci, nic.name, nic_link(nic))
 
 
 def _describe(facts: HostFacts, gpu: Gpu) -> str:

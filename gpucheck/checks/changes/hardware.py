@@ -1,6 +1,6 @@
 """What changed on one host: its software, GPUs, links and error counters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from gpucheck.checks.host.gpu_peers import narrows_when_idle
 from gpucheck.checks.host.growth import gpu_counters, port_counters
@@ -47,9 +47,8 @@ def compare_ports(old: Host, new: Host, rails: set[str], elapsed_s: float) -> It
         {rail_id(port) if has_addresses else port.name: port for port in host.known.rdma_ports}
         for host in (old, new)
     )
-    for key in dict.fromkeys([*before, *after]):
-        was, now = before.get(key), after.get(key)
-        name = (before | after)[key].name
+    for key, port in (before | after).items():
+        was, now, name = before.get(key), after.get(key), port.name
         was_gbit_s = working_gbit_s(old.known, was) if was else 0
         now_gbit_s = working_gbit_s(new.known, now) if now else 0
         is_a_rail = was is not None and was.name in rails
@@ -132,27 +131,25 @@ def _gpu_errors(host: Host, was: Gpu, now: Gpu, elapsed_s: float) -> Iterator[Fi
         yield change("skip", host, f"GPU {now.label} corrected some errors: {grown}", now.label)
 
 
-def _wear(gpu: Gpu) -> dict[str, int]:
+def _wear(gpu: Gpu) -> dict[str, int | None]:
     rows = gpu.remapped_rows
-    counts = {
+    return {
         "uncorrected ECC errors": gpu.uncorrected_ecc_errors,
         "remapped rows": rows.corrected + rows.uncorrected if rows else None,
         "retired pages": gpu.retired_pages,
     }
-    return {name: count for name, count in counts.items() if count is not None}
 
 
-def _corrected(gpu: Gpu) -> dict[str, int]:
-    counts = {
+def _corrected(gpu: Gpu) -> dict[str, int | None]:
+    return {
         "ECC errors": gpu.corrected_ecc_errors,
         "PCIe replays": gpu.pcie_replays,
         "NVLink CRC errors": gpu.nvlink_crc_errors,
     }
-    return {name: count for name, count in counts.items() if count is not None}
 
 
-def _grown(old: dict[str, int], new: dict[str, int]) -> str:
-    names = (name for name in old if new.get(name, 0) > old[name])
+def _grown(old: Mapping[str, int | None], new: Mapping[str, int | None]) -> str:
+    names = (name for name, was in old.items() if was is not None and (new.get(name) or 0) > was)
     return ", ".join(f"{name} from {old[name]} to {new[name]}" for name in names)
 
 

@@ -29,7 +29,7 @@ def _same_hosts(old: Report, new: Report) -> dict[str, str]:
 def _compare_hosts(old: Report, new: Report, pairs: dict[str, str]) -> Iterator[Finding]:
     elapsed_s = abs((new.finished_unix_s or 0) - (old.finished_unix_s or 0))
     by_name, rails = {host.name: host for host in new.hosts}, find_rails(old.hosts)
-    planned = {host.name: host.interface for host in old.plan.hosts} if old.plan else {}
+    planned = old.planned_interfaces
     for was in old.hosts:
         if (now := by_name.get(pairs.get(was.name, ""))) is None:
             yield hardware.change("fail" if was.facts else "skip", was, "it is no longer listed")

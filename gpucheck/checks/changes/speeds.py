@@ -49,10 +49,7 @@ def compare_gpu_speeds(old: Host, new: Host) -> Iterator[Finding]:
     for uuid in filter(after.__contains__, before):
         for measure in MEASURES:
             was, now = (getattr(figures[uuid], measure.field) for figures in (before, after))
-            ratio = (
-                Thresholds().slow_link_ratio if measure.is_a_link else Thresholds().slow_gpu_ratio
-            )
-            if status := _beyond(1 / ratio, was, now):
+            if status := _beyond(1 / measure.slow_ratio(Thresholds()), was, now):
                 label = new.gpu_label(uuid)
                 summary = (
                     f"GPU {label} {measure.words} at {now:.4g} {measure.unit}; before, {was:.4g}"

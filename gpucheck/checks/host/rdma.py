@@ -31,10 +31,10 @@ def check_rdma(hosts: list[Host], options: Options) -> Iterator[Finding]:
     users = [host for host in hosts if host.name in rails]
     if len(users) < 2:
         return
-    if any(rails.values()):
+    if has_rails := any(rails.values()):
         yield from compare_rails(users, rails)
     for host in users:
-        if not any(rails.values()) and (unaddressed := without_addresses(host)):
+        if not has_rails and (unaddressed := without_addresses(host)):
             yield unaddressed
         else:
             yield from check_unused_ports(host, rails[host.name])

@@ -32,6 +32,9 @@ class _Measure(NamedTuple):
     is_a_link: bool = False
     pick: Callable[[list[float]], float] = max  # among a GPU's trials
 
+    def slow_ratio(self, limits: Thresholds) -> float:
+        return limits.slow_link_ratio if self.is_a_link else limits.slow_gpu_ratio
+
 
 MEASURES = (
     # A second, short trial would clear a GPU that slows down only once it is hot.
@@ -129,8 +132,7 @@ def _slow_among(alike: list[Card], measure: _Measure, policy: Policy) -> Iterato
     speeds = [measure.pick([getattr(f, measure.field) for f in _figures(*card)]) for card in alike]
     # Nothing makes a GPU too fast, so a high rank is safe, and still works if most are slow.
     peers = sorted(speeds)[3 * len(speeds) // 4]
-    limits = policy.thresholds
-    ratio = limits.slow_link_ratio if measure.is_a_link else limits.slow_gpu_ratio
+    ratio = measure.slow_ratio(policy.thresholds)
     expected = getattr(policy.expect, measure.field, None) or 0
     for (host, gpu), speed in zip(alike, speeds, strict=True):
         if speed < max(ratio * peers, expected):
