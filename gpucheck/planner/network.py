@@ -21,18 +21,18 @@ def contenders(networks: list[Network], host_count: int) -> list[Network]:
 def choose_network(networks: list[Network], hosts: list[Host]) -> Network | None:
     """Drop clearly slower networks, then prefer the most hosts, then the listed addresses."""
     viable = contenders(networks, len(hosts))
-    sizes = {net.name: len(working_hosts(net)) for net in viable}
+    most_hosts = max((len(working_hosts(net)) for net in viable), default=0)
     rails = find_rails(hosts)
     has_rdma = all(any(port.active for port in rails.get(host.name, [])) for host in hosts)
     # Speed is no reason to leave a host out if TCP only starts the job, or no cable is missing.
     viable = [
         net
         for net in viable
-        if sizes[net.name] == max(sizes.values())
+        if len(working_hosts(net)) == most_hosts
         or not (has_rdma or is_partial_by_design(net, networks, hosts))
     ]
     fast = [net for net in viable if not any(clearly_faster(other, net) for other in viable)]
-    return max(fast, key=lambda net: (sizes[net.name], listed_on(net, hosts)), default=None)
+    return max(fast, key=lambda net: (len(working_hosts(net)), listed_on(net, hosts)), default=None)
 
 
 def is_partial_by_design(network: Network, networks: list[Network], hosts: list[Host]) -> bool:

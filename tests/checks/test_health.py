@@ -305,6 +305,12 @@ def test_we_speak_up(hosts, cause, status):
     assert problems(hosts) == {(cause, status, "a")}
 
 
+def test_a_host_without_gpus_is_not_said_to_lack_the_plugin():
+    hosts = [node(name, system={"has_net_plugin": True}) for name in "ab"]
+    hosts.append(node("c", cards=[], driver=NO_DRIVER))
+    assert problems(hosts, backend="mpi") == set()
+
+
 def test_two_hosts_that_differ_are_both_named():
     hosts = odd_one(driver=Driver(True, 2, "550.1", (13, 0)))[:2]
     assert problems(hosts) == {("version-drift", "warn", "a", "b")}

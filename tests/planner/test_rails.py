@@ -114,6 +114,11 @@ def test_with_rdma_a_faster_tcp_network_leaves_no_host_out():
     assert choose_network([fast, wide], [node(name) for name in "abcd"]) is fast
 
 
+def test_two_networks_of_one_name_are_told_apart():
+    narrow, wide = surveyed("abc", lambda *_: True), surveyed("abcd", lambda *_: True)
+    assert choose_network([narrow, wide], [node(name) for name in "abcd"]) is wide
+
+
 def ceiling_gb_s(hosts, transport):
     traffic = Traffic({transport})
     return slowest_link(plan_for(hosts), Sweep(collective="allreduce"), hosts, traffic).gb_s

@@ -63,7 +63,11 @@ def check_drift(hosts: list[Host], options: Options) -> Iterator[Finding]:
     yield from _differences(_MODEL, "the GPU model", models, advice)
 
     systems = {host.name: host.known.system for host in hosts if host.known.system}
-    plugins = {name: "present" if s.has_net_plugin else "absent" for name, s in systems.items()}
+    plugins = {  # only a host with GPUs is searched for one
+        host.name: "present" if system.has_net_plugin else "absent"
+        for host in with_gpus
+        if (system := host.known.system)
+    }
     yield from _differences(_SETTINGS, "libnccl-net.so", plugins, "Have it, or do without it,")
     for setting in sorted({key for system in systems.values() for key in system.nccl_settings}):
         if not setting.startswith(_PER_HOST_SETTINGS):
