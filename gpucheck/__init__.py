@@ -13,6 +13,7 @@ __all__ = [
     "clean",
     "diff",
     "explain",
+    "hang",
     "preflight",
     "probe",
     "require_fit",
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from gpucheck.commands.clean import clean
     from gpucheck.commands.diff import diff
     from gpucheck.commands.explain import explain
+    from gpucheck.commands.hang import hang
     from gpucheck.commands.preflight import preflight
     from gpucheck.commands.probe import probe
     from gpucheck.commands.require_fit import UnfitError, require_fit

@@ -11,6 +11,7 @@ from gpucheck.cli.benchmark import benchmark_commands
 from gpucheck.cli.clean import clean
 from gpucheck.cli.diff import diff
 from gpucheck.cli.explain import explain
+from gpucheck.cli.hang import hang
 from gpucheck.cli.preflight import preflight
 from gpucheck.cli.probe import probe
 from gpucheck.cli.report import report
@@ -31,6 +32,7 @@ _EXIT_BAD_INPUT, _EXIT_INTERRUPTED = 2, 130  # model.report has them too, but is
         topo,
         preflight,
         run,
+        hang,
         explain,
         report,
         diff,
@@ -51,6 +53,7 @@ def gpucheck() -> None:
       gpucheck preflight --hostfile hosts --level quick
       gpucheck allreduce --hostfile hosts -b 8 -e 128M
       gpucheck run --hostfile hosts -- python train.py
+      gpucheck hang --hostfile hosts
       gpucheck explain failed-job.log
     """
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gpucheck.cli.cluster_options import cluster_options
+from gpucheck.cli.cluster_options import PATH, cluster_options, seconds
 from gpucheck.cli.settings import CommandWithSettings
 
 
@@ -13,7 +13,7 @@ from gpucheck.cli.settings import CommandWithSettings
     short_help="Start your own command once for each validated GPU.",
     context_settings={"allow_interspersed_args": False},
 )
-@click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...", type=click.UNPROCESSED)
+@click.argument("words", nargs=-1, metavar="-- COMMAND...", type=click.UNPROCESSED)
 @click.option(
     "--max-restarts",
     type=click.IntRange(0, 1000),
@@ -22,17 +22,51 @@ from gpucheck.cli.settings import CommandWithSettings
     help="After a failure, probe again and restart, at most N times. The culprit is left out if "
     "--min-gpus allows it. [default: 0]",
 )
+@click.option(
+    "--spares",
+    type=click.IntRange(0),
+    default=0,
+    metavar="N",
+    help="Validate N of the hosts but keep them aside, to take a culprit's place at a restart.",
+)
+@click.option(
+    "--hang-timeout",
+    "hang_timeout_s",
+    type=float,
+    metavar="SECONDS",
+    callback=seconds,
+    help="Name the culprit and end the job once it has made no progress for this long. "
+    "[default: only report it, after --timeout]",
+)
+@click.option(
+    "--log-dir", type=PATH, metavar="DIR", help="Also keep a log for each rank and attempt."
+)
+@click.option("--tag-output", is_flag=True, help="Start each line with its rank, as in [rank3]:.")
+@click.option(
+    "--grace",
+    "grace_s",
+    type=float,
+    default=3600.0,
+    metavar="SECONDS",
+    callback=seconds,
+    help="How long the job goes on without gpucheck, if that is killed. [default: 3600]",
+)
+@click.option("--attach", metavar="ID", help="Take back a job whose gpucheck has gone.")
+@click.option("--stop", metavar="ID", help="End a job whose gpucheck has gone.")
 @cluster_options
 def run(words: tuple[str, ...], **flags: Any) -> int:
     """\b
     Examples:
       gpucheck run --hostfile hosts -- python train.py --epochs 3
       gpucheck run --hostfile hosts -- ./all_reduce_perf -b 8 -e 128M -f 2
+      gpucheck run --hostfile hosts --hang-timeout 600 --max-restarts 3 -- python train.py
 
     Validate the devices, then start COMMAND once for each GPU, as torchrun or mpirun would.
 
     The exit code is the job's. The first rank to fail is named, and the output is explained.
     """
+    if not words and flags["attach"] is None and flags["stop"] is None:
+        raise click.UsageError("Missing argument '-- COMMAND...'.")
     from gpucheck.cli.running import run_in_terminal
     from gpucheck.commands.run import run
     from gpucheck.render.terminal import JobTerminal

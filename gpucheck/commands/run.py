@@ -1,109 +1,141 @@
 """gpucheck run: validate the devices, start the user's command, and restart it if asked."""
 
 import os
-import secrets
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
-from pathlib import Path
 from typing import Unpack
 
 from msgspec.structs import replace
 
 from gpucheck.checks.job import command as checks
 from gpucheck.checks.slurm import nodes_to_exclude
-from gpucheck.inputs.environment import job_env
 from gpucheck.inputs.files import why_unwritable
-from gpucheck.inputs.options import ClusterOptions, StrPath, checked_restarts, make_options
+from gpucheck.inputs.options import ClusterOptions, StrPath, make_options
 from gpucheck.inputs.program import mpirun_for, read_command
+from gpucheck.inputs.run_request import checked_run_id, make_request
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
+from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, Status
 from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
-from gpucheck.model.report import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PASSED, Report, Run
-from gpucheck.planner.mpirun import may_use_rdma
+from gpucheck.model.report import (
+    EXIT_BAD_INPUT,
+    EXIT_FAILED,
+    EXIT_PASSED,
+    EXIT_UNKNOWN,
+    Report,
+    Run,
+)
+from gpucheck.model.run_request import RunRequest
+from gpucheck.planner.spares import Spares
 from gpucheck.runtime.launcher import job_signals
-from gpucheck.runtime.launcher.cluster import Cluster
-from gpucheck.runtime.launcher.command_launch import STAGE, CommandLaunch
-from gpucheck.runtime.launcher.launch import run_together
-from gpucheck.runtime.protocol import messages
+from gpucheck.runtime.launcher.command_launch import STAGE
+from gpucheck.stages.attaching import attach as attach_to
 from gpucheck.stages.command import Command, Outcome
 from gpucheck.stages.pipeline import Pipeline
 from gpucheck.stages.progress import SILENT, Progress
+from gpucheck.stages.users_job import UsersJob, new_attempt
 
 # The job waits for this. Only a spare network that is dead for all gets no second, longer try.
 _FIRST_DIAL_S = 0.5
 
 
 def run(
-    command: Sequence[StrPath],
+    command: Sequence[StrPath] = (),
     *,
     max_restarts: int = 0,
+    spares: int = 0,
+    hang_timeout_s: float | None = None,
+    log_dir: StrPath | None = None,
+    tag_output: bool = False,
+    grace_s: float = 3600.0,
+    attach: str | None = None,
+    stop: str | None = None,
     _progress: Progress = SILENT,
     **cluster: Unpack[ClusterOptions],
 ) -> Report:
-    """Validate the devices, then start `command` once for each GPU. Its output is passed on."""
-    words = read_command(command)
+    """Validate the devices, then start `command` once for each GPU. Its output is passed on.
+
+    `attach` and `stop` take the id of a running job instead, whose own arguments then apply.
+    """
+    run_id = attach if stop is None else stop
+    words = read_command(command) if run_id is None else []
     cluster["mpirun"] = cluster.get("mpirun") or mpirun_for(words)
     options = replace(make_options(**cluster), runs_users_job=True, first_dial_s=_FIRST_DIAL_S)
+    job = _Run(options, _progress)
+    if run_id is None:
+        job.take(
+            make_request(
+                words,
+                options,
+                max_restarts=max_restarts,
+                spares=spares,
+                hang_timeout_s=hang_timeout_s,
+                grace_s=grace_s,
+                log_dir=log_dir,
+                tag_output=tag_output,
+            )
+        )
+    elif None not in (attach, stop) or options.dry_run or options.join:
+        raise InputError("give only one of --attach, --stop, --dry-run and --join")
+    else:
+        job.attaches_to, job.stops = checked_run_id(run_id), stop is not None
     with job_signals.notices_ignored():
-        return _Run(options, _progress, checked_restarts(max_restarts), words).execute()
+        return job.execute()
 
 
 class _Run(Command):
     name = "run"
 
-    def __init__(
-        self, options: Options, progress: Progress, max_restarts: int, words: list[str]
-    ) -> None:
-        super().__init__(options, progress, max_restarts)
-        self._words, self._run_id = list(map(os.fsencode, words)), secrets.token_hex(8)
-        try:
-            self._folder = bytes(Path.cwd())
-        except FileNotFoundError:
-            raise InputError("the current folder no longer exists") from None
+    def __init__(self, options: Options, progress: Progress) -> None:
+        super().__init__(options, progress)
+        self.stops = False
+        self._request: RunRequest | None = None  # None until a job has been attached to
+        self._spares = Spares(0, 0)
         self._command: list[str] | None = None
-        self._launch: CommandLaunch | None = None  # the latest that was started
+        self._job: UsersJob | None = None  # the latest that was started
         self._failures: list[Finding] = []  # of every launch so far
+        self._noticed: list[Finding] = []  # during the launches before the latest
         self._ending: list[Finding] = []  # why the latest launch ended, if not by its own failure
-        self._unwritten: dict[str, Finding] = {}  # by stream
+        self._unwritten: dict[str, Finding] = {}  # by what could not be written
+
+    def take(self, request: RunRequest) -> None:
+        self._request, self.max_restarts = request, request.max_restarts
+        listed = sum(entry.slots != 0 for entry in self.options.hosts or [])
+        self._spares = Spares(request.spares, listed)
 
     def failures(self) -> list[Finding]:
         return [finding for finding in self._failures if finding.left_out]
 
+    def shape(self, plan: Plan, hosts: dict[str, Host]) -> Plan | None:
+        return self._spares.shape(plan)
+
     def vet(self, plan: Plan | None, findings: list[Finding]) -> Iterable[Finding]:
+        if plan and self._spares.make_up_for_losses(plan):
+            return ()
         return checks.check_whole_cluster(self.options, plan, findings)
 
     def attempt(self, pipeline: Pipeline) -> Outcome:
-        self._ending = []
-        pipeline.try_gpus()
-        launch = self._new_launch(pipeline.cluster, pipeline.plan) if pipeline.plan else None
-        self._command = launch.command() if launch else None
+        self._ending, is_running = [], self.attaches_to is not None
+        job = self._attach(pipeline) if is_running else self._plan(pipeline)
+        self._command = job.launch.command() if job else None
         self.progress.planned(self.report(pipeline))
-        if launch is None:
+        if job is None:
             return Outcome(self._outcome().exit_status or EXIT_FAILED)
         if self.options.dry_run:
             return Outcome(EXIT_PASSED)
 
-        self._launch = launch
+        self._noticed += self._job.findings if self._job else []
+        self._job = job
         self.progress.close()
-        with job_signals.passed_on(launch):
-            run_together(pipeline.cluster, [launch], "starting the job")
-        if launch.was_interrupted and not self._unwritten:  # or else gpucheck sent the signal
-            status: Status = "warn" if launch.finished else "fail"
-            self._ending = [
-                Finding(Cause.INTERRUPTED, status, [], "the job was sent a signal to end")
-            ]
-        elif not (launch.finished or launch.was_interrupted):
-            self._failures += self._blame(pipeline, launch, launch.fault) if launch.fault else []
-            self._ending = pipeline.lost_hosts()
-        if launch.finished:
-            return Outcome(EXIT_BAD_INPUT if self._unwritten else EXIT_PASSED)
-        return Outcome(launch.status or EXIT_FAILED, may_restart=not launch.was_interrupted)
+        self._say_how_to_return()
+        job.run(is_running=is_running, stops=self.stops)
+        self._spares.is_choosing = False
+        return self._judge(pipeline, job)
 
     def describe(self, pipeline: Pipeline) -> Report:
-        launch, allocation = self._launch, self.options.allocation
+        job, allocation = self._job, self.options.allocation
         failures = [finding for finding in self._failures if finding not in pipeline.findings]
         findings = [*self._unwritten.values(), *self._ending, *failures, *pipeline.findings]
         exclude = None
@@ -111,21 +143,95 @@ class _Run(Command):
             exclude = nodes_to_exclude(allocation, pipeline.hosts, findings)
         return Report(
             command=self.name,
-            job=None if launch is None else "pass" if launch.finished else "fail",
-            findings=findings,
+            job=None if job is None else "pass" if job.launch.finished else "fail",
+            findings=[*findings, *self._noticed, *(job.findings if job else [])],
             launch=self._command,
             run=self._outcome(),
+            ranks=job.watches.job.ranks if job else [],
             slurm_exclude=exclude,
         )
 
-    def _outcome(self) -> Run:
-        if (launch := self._launch) is None:
-            return Run(restarts=self.restarts)
-        exit_status = EXIT_PASSED if launch.finished else launch.status
-        return Run(exit_status, launch.fault.rank if launch.fault else None, self.restarts)
+    def _plan(self, pipeline: Pipeline) -> UsersJob | None:
+        assert self._request is not None
+        pipeline.try_gpus()  # the spares' too
+        if self._spares.count:
+            self._spares.is_choosing = True
+            pipeline.replan()
+        if (plan := pipeline.plan) is None:
+            return None
+        cluster, members = pipeline.cluster, self._spares.settle(plan)
+        attempt = new_attempt(cluster, plan, self._request, self.options, self.restarts, members)
+        return UsersJob(cluster, attempt, self.progress, self._output_lost)
 
-    def _blame(self, pipeline: Pipeline, launch: CommandLaunch, fault: JobFault) -> list[Finding]:
-        plan = launch.plan
+    def _attach(self, pipeline: Pipeline) -> UsersJob:
+        assert self.attaches_to is not None
+        attempt = attach_to(pipeline, self.attaches_to, to_stop=self.stops)
+        here, self.attaches_to = self.options, None  # a restart starts new agents
+        self.options = replace(
+            attempt.full_options(), hosts=here.hosts, route=here.route, allocation=here.allocation
+        )
+        self.take(attempt.request)
+        self.restarts, self._spares.members = attempt.restarts, attempt.members
+        return UsersJob(pipeline.cluster, attempt, self.progress, self._output_lost)
+
+    def _say_how_to_return(self) -> None:
+        """It is said first, since a process that is killed can say nothing."""
+        request = self._request
+        assert request is not None
+        if request.log_folder and not self.stops:
+            self.progress.note(f"each rank's log is in {os.fsdecode(request.log_folder)}")
+        if not (self.options.join or self.stops):
+            self.progress.note(
+                f"if gpucheck is killed, the job goes on for {request.grace_s:g} s; add "
+                f"--attach {request.run_id} to this command to take it back, or "
+                f"--stop {request.run_id} to end it"
+            )
+
+    def _judge(self, pipeline: Pipeline, job: UsersJob) -> Outcome:
+        launch, hang = job.launch, job.watches.job.hang
+        if pipeline.cluster.was_taken_over:
+            for host in pipeline.hosts:
+                host.failure = None
+            summary = "another gpucheck has taken the job over"
+            self._ending = [Finding(Cause.INTERRUPTED, "unknown", [], summary)]
+            return Outcome(EXIT_UNKNOWN)
+        if self.stops:
+            return Outcome(EXIT_PASSED)
+        if launch.was_interrupted and not self._unwritten:  # or else gpucheck sent the signal
+            status: Status = "warn" if launch.finished else "fail"
+            self._ending = [
+                Finding(Cause.INTERRUPTED, status, [], "the job was sent a signal to end")
+            ]
+        if launch.finished:
+            return Outcome(EXIT_BAD_INPUT if self._unwritten else EXIT_PASSED)
+        # Ranks that time out by themselves have only waited for the one that the watch named.
+        blamed = list(hang)
+        if not launch.was_interrupted:
+            if launch.fault and not launch.is_hung:
+                blamed += self._blame(pipeline, job, launch.fault)
+            lost = [replace(finding, left_out=[]) for finding in pipeline.lost_hosts()]
+            blamed += [f for f in lost if not any(f.key == known.key for known in blamed)]
+        self._failures += blamed
+        self._spares.suspects |= checks.culprit_hosts(blamed, len(launch.culprits))
+        return Outcome(launch.status or EXIT_FAILED, may_restart=not launch.was_interrupted)
+
+    def _outcome(self) -> Run:
+        request, launch = self._request, self._job.launch if self._job else None
+        folder = request and request.log_folder
+        outcome = Run(
+            restarts=self.restarts,
+            id=request.run_id if request else None,
+            spares=self._spares.aside,
+            log_folder=folder.decode(errors="replace") if folder else None,
+        )
+        if launch:
+            outcome.exit_status = EXIT_PASSED if launch.finished else launch.status
+            outcome.failed_rank = launch.fault.rank if launch.fault else None
+            outcome.was_stopped = self.stops
+        return outcome
+
+    def _blame(self, pipeline: Pipeline, job: UsersJob, fault: JobFault) -> list[Finding]:
+        launch, plan = job.launch, job.launch.plan
         fault = replace(fault, stage=STAGE) if launch.has_started else fault
         diagnosis = pipeline.diagnose(plan, fault)
         if diagnosis.host_faults or launch.status is None:  # None: mpirun ended, and not the job
@@ -139,41 +245,8 @@ class _Run(Command):
                 first = checks.without_culprit(first, plan, self.options)
         return [*filter(None, [fault.explained]), first]
 
-    def _new_launch(self, cluster: Cluster, plan: Plan) -> CommandLaunch:
-        first, options = plan.hosts[0], self.options
-        ports = cluster.ask({first.name: messages.FindPort()}, messages.FreePort, options.timeout_s)
-        env: dict[str, str | None] = {
-            **job_env(options),
-            "MASTER_ADDR": first.address,
-            "MASTER_PORT": str(ports[first.name].port) if ports else None,
-            "TORCHELASTIC_RUN_ID": self._run_id,
-            "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
-            "TORCHELASTIC_MAX_RESTARTS": str(self.max_restarts),
-        }
-        if may_use_rdma(plan, cluster.by_name):  # the site's own choice of transport is in these
-            env["OMPI_MCA_mca_base_param_files"] = None
-        first_ranks = [0, *accumulate(host.ranks for host in plan.hosts[:-1])]
-        order = messages.CommandOrder(
-            self._words, self._folder, env, first_ranks, bool(options.allocation)
-        )
-        return CommandLaunch(cluster, plan, order, options, self._record)
-
-    def _record(self, event: messages.Heard) -> None:
-        assert self._launch is not None
-        match event:
-            case messages.Printed(data, is_stderr):
-                try:
-                    self.progress.printed(data, is_stderr=is_stderr)
-                except OSError as error:
-                    self._output_lost("error" if is_stderr else "output", error)
-                    # A full disk is no reason to end the job. A reader that has gone is.
-                    if isinstance(error, BrokenPipeError):
-                        job_signals.end(self._launch)
-            case messages.Output(line) if self._launch.has_started:
-                self.progress.output(line)
-
-    def _output_lost(self, stream: str, error: OSError) -> None:
-        if stream not in self._unwritten:
-            summary = f"the job's standard {stream} is being lost: {why_unwritable(error)}"
-            self._unwritten[stream] = Finding(Cause.BAD_INPUT, "fail", [], summary)
+    def _output_lost(self, what: str, error: OSError) -> None:
+        if what not in self._unwritten:
+            summary = f"the job's {what} is being lost: {why_unwritable(error)}"
+            self._unwritten[what] = Finding(Cause.BAD_INPUT, "fail", [], summary)
             self.progress.note(summary)

@@ -13,8 +13,19 @@ from gpucheck.model.network import InterfaceChoice
 from gpucheck.model.options import OpenMpi, Options
 
 _FORWARDED = re.compile("NCCL_.*|UCX_.*|FI_.*|LD_LIBRARY_PATH")
-_FOR_THE_JOB = re.compile(
-    "PYTHONPATH|VIRTUAL_ENV|CONDA_PREFIX|OMP_NUM_THREADS|OMPI_MCA_.*(?<!_include)(?<!_exclude)"
+# What describes one host, its login or its place in a job, and so would mislead on another.
+_OF_ONE_HOST = re.compile(
+    "|".join(
+        [
+            "HOME|USER|LOGNAME|SHELL|MAIL|PWD|OLDPWD|SHLVL|_|TMPDIR|TMP|TEMP|HOST|HOSTNAME",
+            "DISPLAY|XAUTHORITY|TMUX.*|STY|KRB5CCNAME|(SSH|DBUS|XDG_SESSION)_.*|XDG_RUNTIME_DIR",
+            "(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|CUDA_DEVICE_ORDER",
+            "(GLOO|TP)_SOCKET_IFNAME|OMPI_MCA_.*_(in|ex)clude|MPI4PY_LIBMPI|OPAL_.*",
+            "(SLURM|SLURMD|SRUN|PBS|LSB|LSF|SGE|PE|PMI|PMIX|PRTE|GPUCHECK)_.*|OMPI_(?!MCA_).*",
+            "(POD|NODE)_(NAME|IP|UID|RANK)|(.*_)?HOST_IP|JOB_COMPLETION_INDEX|SM_CURRENT_HOST",
+            "MASTER_(ADDR|PORT)|TORCHELASTIC_.*",
+        ]
+    )
 )
 _TASK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _VERSION_TIMEOUT_S = 10
@@ -39,15 +50,16 @@ def forwarded_env(requested: Iterable[str]) -> dict[str, str]:
     return env
 
 
-def job_env(options: Options) -> dict[str, str]:
-    """Give the caller's variables that only the user's own job gets."""
+def callers_env(options: Options) -> list[tuple[bytes, bytes]]:
+    """Give the variables that only the user's own job gets. Every agent has those of --env."""
     env = {
         name: value
         for name, value in os.environ.items()
-        if _FOR_THE_JOB.fullmatch(name) and name not in options.env
+        if name not in options.env and not _OF_ONE_HOST.fullmatch(name)
     }
     folders = [options.env.get("PATH") or os.environ.get("PATH"), str(Path(options.python).parent)]
-    return env | {"PATH": ":".join(folder for folder in folders if folder and folder != ".")}
+    env["PATH"] = ":".join(folder for folder in folders if folder and folder != ".")
+    return [(os.fsencode(name), os.fsencode(value)) for name, value in env.items()]
 
 
 def interface_choice(interface: str | None, env: dict[str, str]) -> InterfaceChoice | None:

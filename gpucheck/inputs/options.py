@@ -80,6 +80,12 @@ def checked_restarts(max_restarts: int) -> int:
     return max_restarts
 
 
+def checked_seconds(name: str, value_s: float) -> float:
+    if not isinstance(value_s, int | float) or not 0 < value_s <= _LONGEST_TIMEOUT_S:
+        raise InputError(f"{name} must be above 0 and at most {_LONGEST_TIMEOUT_S:.0f}")
+    return value_s
+
+
 def _checked(given: dict[str, Any]) -> Options:
     try:
         options = msgspec.convert(given | {"python": ""}, Options)
@@ -90,6 +96,5 @@ def _checked(given: dict[str, Any]) -> Options:
             raise InputError(f"{name} must be 1 or more")
     if (options.ranks_per_host or 0) > MAX_SLOTS:
         raise InputError(f"ranks_per_host must be at most {MAX_SLOTS}")
-    if not 0 < options.timeout_s <= _LONGEST_TIMEOUT_S:
-        raise InputError(f"timeout_s must be above 0 and at most {_LONGEST_TIMEOUT_S:.0f}")
+    checked_seconds("timeout_s", options.timeout_s)
     return options

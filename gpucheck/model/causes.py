@@ -550,6 +550,53 @@ class Cause(StrEnum):
         "Find what suspends processes on that host, such as a debugger or a scheduler",
         never_ignored=True,
     )
+    RANK_STUCK = About(
+        "rank-stuck", JOB, "a rank is elsewhere while the others wait",
+        """The other ranks wait in a collective that this one has not reached. The status is
+        `unknown` if it may only be slow: it computes or saves, or no rank is known to wait.""",
+        "Look at the line that the finding names, and at what that line reads or waits for",
+        never_ignored=True,
+    )
+    RANK_BLOCKED = About(
+        "rank-blocked", JOB, "a rank is blocked on a disk or a driver",
+        """The kernel holds the rank, or a process that it started, in a sleep that no signal can
+        end. The usual cause is a network file system that does not answer.""",
+        "Check the mounts that the job uses on that host, and `sudo dmesg`", never_ignored=True,
+    )
+    STRAGGLER = About(
+        "straggler", JOB, "a rank keeps the others waiting",
+        """The job moves, but in at least half of the samples the other ranks were waiting for this
+        one. [Running your own job](run.md#what-run-watches) has the rule.""",
+        "Compare its data, its CPUs and its host's load with those of the other ranks",
+    )
+    JOB_MOVING = About(
+        "job-moving", JOB, "the job is moving",
+        """The ranks exchange data or do work. As a note, it names the rank that is at work while
+        the others wait, as when one saves a checkpoint.""",
+    )
+    JOB_NOT_FOUND = About(
+        "job-not-found", JOB, "no such job is running",
+        """`hang` found no rank on the hosts, or `run --attach` found no job with that id.""",
+        "List the job's hosts, and run gpucheck as the job's user", never_ignored=True,
+    )
+    STACKS_UNREAD = About(
+        "stacks-unread", JOB, "a rank's stack could not be read",
+        """py-spy needs the right to trace a process, which Ubuntu and containers withhold by
+        default. The job is judged by its other signs, and is not called healthy.""",
+        "sudo sysctl kernel.yama.ptrace_scope=0   # in a container: --cap-add SYS_PTRACE",
+    )
+    LINK_FLAP = About(
+        "link-flap", JOB, "a link went down while the job ran",
+        """The interface that the job uses lost its carrier. TCP often survives that, at the price
+        of a pause.""",
+        "Check the host's cable and its switch port",
+    )
+    OUTPUT_LOST = About(
+        "output-lost", JOB, "some of the job's output was lost",
+        """Nothing took the job's output for so long that a host's temporary folder could hold no
+        more of it. The job was not held up.""",
+        "Send the output to a file, or give --log-dir and send it to /dev/null",
+    )
     MPI_DAEMON_DIED = About(
         "mpi-daemon-died", JOB, "Open MPI ended early",
         """mpirun, or the daemon that it runs on a host, ended before the job did.""",
@@ -558,7 +605,8 @@ class Cause(StrEnum):
     JOB_TIMEOUT = About(
         "job-timeout", JOB, "the job hung",
         """No rank made progress within the time limit. The hosts named are those that were furthest
-        behind. In `preflight`, they are those that the search for the culprit found.""",
+        behind. In `preflight`, they are those that the search for the culprit found. From `hang`
+        and `run`, it means that the job stands still and no one rank is to blame.""",
         "Run `gpucheck preflight` to find the host. If the job is only slow, raise `--timeout`",
         never_ignored=True,
     )

@@ -1,11 +1,14 @@
 """A finding is a verdict, with what was seen and how to repair it."""
 
+import time
 from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gpucheck.model.causes import Cause
+from gpucheck.model.units import utc_time
 
 Status = Literal["fail", "unknown", "warn", "skip", "pass"]
 WORST_FIRST: tuple[Status, ...] = ("fail", "unknown", "warn", "skip", "pass")
@@ -25,6 +28,7 @@ class Finding(Struct, frozen=True):
     alternatives: list[Cause] = field(default_factory=list)  # causes that a log leaves open
     subject: str = ""  # tells apart findings with one id on one device, as by port or by counter
     check: str = ""  # the name of the check that gave it, if one did
+    unix_s: int | None = None  # when it was seen, if that was while a job ran
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -34,6 +38,12 @@ class Finding(Struct, frozen=True):
     @property
     def is_problem(self) -> bool:
         return self.status not in ("pass", "skip")
+
+
+def dated(finding: Finding, unix_s: float | None = None) -> Finding:
+    """Give a finding the time at which it was seen, which is now by default."""
+    whole_s = int(unix_s or time.time())
+    return replace(finding, summary=f"at {utc_time(whole_s)}, {finding.summary}", unix_s=whole_s)
 
 
 def worst(statuses: Iterable[Status], default: Status) -> Status:

@@ -14,6 +14,7 @@ from gpucheck.model.findings import Finding, Status, overall_status, worst_first
 from gpucheck.model.network import Network
 from gpucheck.model.performance import Performance
 from gpucheck.model.plan import Plan
+from gpucheck.model.ranks import RankState
 from gpucheck.model.sweep import Case, Row, Sweep
 from gpucheck.model.training import Training
 
@@ -41,6 +42,10 @@ class Run(Struct):
     exit_status: int | None = None  # of the user's job; None if it never gave one
     failed_rank: int | None = None
     restarts: int = 0
+    id: str | None = None
+    spares: list[str] = field(default_factory=list)  # the hosts that were kept aside
+    log_folder: str | None = None
+    was_stopped: bool = False  # by --stop
 
 
 class Report(Struct, kw_only=True):
@@ -66,6 +71,7 @@ class Report(Struct, kw_only=True):
     results: list[Row] = field(default_factory=list)
     training: Training | None = None
     run: Run | None = None
+    ranks: list[RankState] = field(default_factory=list)  # of a running job, as last sampled
     level: str | None = None
     pairs: list[PairResult] = field(default_factory=list)
     search_rounds: int = 0

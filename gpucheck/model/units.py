@@ -1,6 +1,7 @@
 """Sizes, counts and versions, as people write them."""
 
 import re
+import time
 from decimal import Decimal
 
 from gpucheck.model.errors import InputError
@@ -30,6 +31,10 @@ def format_size(size_bytes: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def utc_time(unix_s: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_s))
 
 
 def dotted(version: tuple[int, ...]) -> str:

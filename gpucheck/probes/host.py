@@ -72,10 +72,15 @@ def read_counters(gpu_indices: list[int], call_timeout_s: float) -> Counters:
     )
 
 
+def sees_all_pids() -> bool:
+    """Whether NVML's pids mean the same here. In a container, they would be other processes'."""
+    return str(Path("/proc/self/ns/pid").readlink()) == _FIRST_PID_NAMESPACE
+
+
 def _gpu_users(gpus: list[Gpu]) -> dict[int, str]:
     users: dict[int, str] = {}
-    if str(Path("/proc/self/ns/pid").readlink()) != _FIRST_PID_NAMESPACE:
-        return users  # NVML's pids are the host's, and would be other processes' here
+    if not sees_all_pids():
+        return users
     for pid in (pid for gpu in gpus for pid in gpu.process_ids or []):
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)

@@ -72,3 +72,7 @@ def _ipv6_routes() -> list[Route]:
 def _speed_mbit_s(name: str) -> int | None:
     # psutil's figure comes from an ioctl that wraps above 65 Gb/s on older versions.
     return read_number(Path("/sys/class/net", name, "speed")) or None
+
+
+def count_link_drops(name: str) -> int | None:
+    return read_number(Path("/sys/class/net", name, "carrier_down_count"))

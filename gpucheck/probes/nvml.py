@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from itertools import combinations
 from typing import Any
 
 from gpucheck.model.facts import Driver, Gpu, PeerAccess, ReadError
 from gpucheck.model.nvml import FUNCTION_NOT_FOUND, LIBRARY_NOT_FOUND, is_unopenable
+from gpucheck.model.ranks import GpuUse
 from gpucheck.probes.isolation.readings import Calls, read_isolated
 
 
@@ -38,6 +39,10 @@ def read_gpus(indices: Iterable[int], call_timeout_s: float) -> list[Gpu]:
     return read_isolated([(Gpu(i), _gpu_calls(i)) for i in indices], call_timeout_s)
 
 
+def read_use(indices: Iterable[int], call_timeout_s: float) -> list[GpuUse]:
+    return read_isolated([(GpuUse(i), _use_calls(i)) for i in indices], call_timeout_s)
+
+
 def read_peer_access(gpus: list[Gpu], call_timeout_s: float) -> PeerAccess | None:
     """Read whether GPUs can reach each other. This opens several, so it has its own process."""
     indices = [gpu.index for gpu in gpus if not is_unopenable(gpu)]
@@ -55,15 +60,33 @@ def read_peer_access(gpus: list[Gpu], call_timeout_s: float) -> PeerAccess | Non
     return read_isolated([(PeerAccess(), {"supported": is_supported})], call_timeout_s)[0]
 
 
+@cache
+def _handle(index: int) -> object:
+    """Only for the child that reads this GPU."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByIndex(index)
+
+
+def _use_calls(index: int) -> Calls:
+    import pynvml
+
+    def busy_percent() -> tuple[int, int]:
+        rates = pynvml.nvmlDeviceGetUtilizationRates(_handle(index))
+        return rates.gpu, rates.memory
+
+    calls = _gpu_calls(index)
+    names = ("opened", "uuid", "pci", "process_ids")
+    return {name: calls[name] for name in names} | {"busy_percent": busy_percent}
+
+
 def _gpu_calls(index: int) -> Calls:
     import pynvml
 
     from gpucheck.probes.nvml_health import health_calls
 
-    @cache
-    def handle() -> object:
-        pynvml.nvmlInit()
-        return pynvml.nvmlDeviceGetHandleByIndex(index)
+    handle = partial(_handle, index)
 
     def nvlink_peers() -> list[str]:
         peers = []

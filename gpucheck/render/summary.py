@@ -106,6 +106,8 @@ def plan_lines(report: Report) -> Iterator[Text]:
     size = f"{counted(plan.ranks, 'rank')} on {counted(len(plan.hosts), 'host')}"
     yield line(f"Plan: {size}, {where}", "bold")
     yield from _host_plans(plan)
+    if report.run and report.run.spares:
+        yield line(f"  kept as spares: {fold(report.run.spares)}")
     left_out: defaultdict[Cause, dict[str | None, list[str]]] = defaultdict(dict)
     for exclusion in plan.excluded:
         left_out[exclusion.finding].setdefault(exclusion.gpu, []).append(exclusion.host)

@@ -1,5 +1,8 @@
 """A command's output as it happens: a progress bar on a terminal, plain lines in a pipe."""
 
+import contextlib
+import os
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -142,6 +145,12 @@ class JobTerminal(Terminal):
     """The output of the user's job as it wrote it, and gpucheck's own on stderr."""
 
     _keeps_stdout_free = True
+    input_descriptor = 0 if sys.stdin else None
+
+    def __init__(self, *, as_json: bool, show_launch: bool, is_verbose: bool = False) -> None:
+        super().__init__(as_json=as_json, show_launch=show_launch, is_verbose=is_verbose)
+        with contextlib.suppress(OSError):  # one of them is closed
+            self.has_one_stream = as_json or os.path.sameopenfile(1, 2)
 
     def printed(self, data: bytes, *, is_stderr: bool) -> None:
         super().printed(data, is_stderr=is_stderr or self._as_json)

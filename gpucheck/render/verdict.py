@@ -14,6 +14,10 @@ def verdict(report: Report) -> str:
         return _explained(report)
     if report.command == "diff":
         return _compared(report)
+    if report.command == "hang" and report.findings:
+        return _sampled(report)
+    if report.run and report.run.was_stopped:
+        return "STOPPED: the job has ended"
     if report.run and report.run.exit_status:
         return f"FAILED{_coverage(report)}: the job's exit status is {report.run.exit_status}"
     if report.exit_code == EXIT_PASSED:
@@ -88,6 +92,15 @@ def _compared(report: Report) -> str:
     if worse := sum(group.first.is_problem for group in changes):
         return f"FAILED: {counted(worse, 'change')} for the worse"
     return f"PASSED: nothing {'is worse' if changes else 'has changed'}"
+
+
+def _sampled(report: Report) -> str:
+    if report.exit_code == EXIT_PASSED:
+        return "PASSED: the job is moving"
+    first = report.findings[0]
+    where = f"{first.id}{f' on {fold(first.hosts)}' if first.hosts else ''}"
+    is_unknown = report.exit_code == EXIT_UNKNOWN
+    return f"UNKNOWN: {where}" if is_unknown else f"FAILED: the job is stuck: {where}"
 
 
 def _explained(report: Report) -> str:

@@ -44,6 +44,7 @@ class Command(PlanRules, ABC):
         super().__init__(options)
         self.progress, self.max_restarts = progress, max_restarts
         self.restarts = 0
+        self.attaches_to: str | None = None  # the id of a running job, whose agents it takes over
         self._log_file: str | None = None
         self._planned_with = options
 
@@ -63,7 +64,7 @@ class Command(PlanRules, ABC):
         """Make attempts until one needs no restart."""
         while True:
             with Cluster(
-                self.options, self.progress.stage, self.progress.copied, leader
+                self.options, self.progress.stage, self.progress.copied, leader, self.attaches_to
             ) as cluster:
                 report, may_restart = self._attempt_once(Pipeline(cluster, self))
             if not may_restart or self.restarts == self.max_restarts:
@@ -92,7 +93,8 @@ class Command(PlanRules, ABC):
     def _attempt_once(self, pipeline: Pipeline) -> tuple[Report, bool]:
         interruptions = []
         try:
-            pipeline.prepare()
+            if not self.attaches_to:
+                pipeline.prepare()
             outcome = self.attempt(pipeline)
         except KeyboardInterrupt:
             if self.progress is SILENT:  # a program expects the exception, and not a report

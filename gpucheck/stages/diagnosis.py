@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from gpucheck.checks.job.launch import check_fault
 from gpucheck.model.findings import Finding
 from gpucheck.model.job import JobFault
+from gpucheck.model.network import Endpoint
 from gpucheck.model.plan import Plan
 from gpucheck.runtime.launcher.cluster import Cluster
-from gpucheck.stages.network import retest_planned_network
+from gpucheck.stages.network import retest_network
 
 
 class Diagnosis(NamedTuple):
@@ -24,8 +25,9 @@ class Diagnosis(NamedTuple):
 def diagnose(cluster: Cluster, plan: Plan, fault: JobFault) -> Diagnosis:
     """Test the plan's network again, since a link that went down makes healthy ranks fail."""
     symptom = check_fault(fault, plan, cluster.hosts)
+    endpoints = {host.name: Endpoint(host.interface, host.address) for host in plan.hosts}
     cut_off = [
         replace(finding, summary=f"{finding.summary}, since: {fault.stage}")
-        for finding in retest_planned_network(cluster, plan)
+        for finding in retest_network(cluster, "the planned network", endpoints)
     ]
     return Diagnosis(symptom, cut_off)

@@ -7,6 +7,7 @@ from gpucheck.checks.job.exercise import check_peer_copies
 from gpucheck.checks.job.launch import check_trial
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
@@ -72,17 +73,27 @@ def copy_between_gpus(cluster: Cluster, plan: Plan, options: Options) -> Iterato
         yield from check_peer_copies(cluster.by_name[name])
 
 
-def read_counters(cluster: Cluster, options: Options) -> Iterator[Finding]:
+def ask_for_counters(
+    cluster: Cluster, hosts: list[Host], options: Options
+) -> dict[str, messages.ReadAgainReply]:
     requests = {}
-    for host in cluster.hosts:
-        if host.facts and not host.failure:
-            indices = [gpu.index for gpu in host.facts.gpus if not nvml.is_unopenable(gpu)]
-            if indices or host.facts.rdma_ports:
-                requests[host.name] = messages.ReadAgain(indices, options.call_timeout_s)
-    if requests:
-        cluster.begin("reading the counters again")
+    for host in filter(_has_counters, hosts):
+        indices = [gpu.index for gpu in host.known.gpus if not nvml.is_unopenable(gpu)]
+        requests[host.name] = messages.ReadAgain(indices, options.call_timeout_s)
     timeout_s = _STEPS_WAITED_FOR * options.call_timeout_s
-    for name, reply in cluster.ask(requests, messages.ReadAgainReply, timeout_s).items():
+    return cluster.ask(requests, messages.ReadAgainReply, timeout_s)
+
+
+def _has_counters(host: Host) -> bool:
+    if host.facts is None or host.failure:
+        return False
+    return bool(host.facts.rdma_ports) or not all(map(nvml.is_unopenable, host.facts.gpus))
+
+
+def read_counters(cluster: Cluster, options: Options) -> Iterator[Finding]:
+    if any(map(_has_counters, cluster.hosts)):
+        cluster.begin("reading the counters again")
+    for name, reply in ask_for_counters(cluster, cluster.hosts, options).items():
         cluster.by_name[name].reread = reply.counters
         if reply.counters is None:
             summary = "its error counters could not be read a second time"

@@ -16,12 +16,17 @@ from gpucheck.runtime.join.link import Refused, Verdict
 from gpucheck.stages.progress import Progress
 
 _LEAST_PATIENCE_S = 30.0
+_USERS_JOB_PATIENCE_S = 3600.0
 
 
 def run_joined(
     name: str, options: Options, progress: Progress, command: Callable[[Leader], Report]
 ) -> Report:
     join, patience_s = options.join, max(_LEAST_PATIENCE_S, options.timeout_s)
+    if (
+        options.runs_users_job
+    ):  # a node that has gone closes its connection, or is missed by its peers
+        patience_s = _USERS_JOB_PATIENCE_S
     assert join is not None
     if join.node_rank:
         return _follow(name, join, patience_s, progress)

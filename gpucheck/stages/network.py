@@ -12,7 +12,6 @@ from gpucheck.checks.network.user_choice import (
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, overall_status
 from gpucheck.model.network import Endpoint, InterfaceChoice, Network
-from gpucheck.model.plan import Plan
 from gpucheck.planner.candidates import candidate_networks, endpoint, primary, shared_addresses
 from gpucheck.planner.network import choose_network
 from gpucheck.planner.paths import working_hosts
@@ -74,12 +73,11 @@ def _find_best(cluster: Cluster, hosts: list[Host], shared: set[str]) -> Network
     return NetworkVerdict(endpoints, networks, list(check_networks(networks, chosen, hosts)))
 
 
-def retest_planned_network(cluster: Cluster, plan: Plan) -> list[Finding]:
-    """Find the hosts that have dropped off the network since they passed on it."""
-    if len(plan.hosts) == 1:
+def retest_network(cluster: Cluster, name: str, endpoints: dict[str, Endpoint]) -> list[Finding]:
+    """Find the hosts that have dropped off a network that a job was using."""
+    if len(endpoints) == 1:
         return []
-    endpoints = {host.name: Endpoint(host.interface, host.address) for host in plan.hosts}
-    network = Network("the planned network", endpoints)
+    network = Network(name, endpoints)
     Survey(cluster, [network]).run(compare_speeds=False)
     if working_hosts(network):
         return list(failing_hosts(network, cluster.hosts, "fail", leave_out=False))

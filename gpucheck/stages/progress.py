@@ -11,6 +11,9 @@ from gpucheck.model.training import Training
 class Progress:
     """Shows nothing of gpucheck's, which suits the API. The terminal overrides these methods."""
 
+    input_descriptor: int | None = None  # for rank 0; a program keeps its own standard input
+    has_one_stream = False  # the job's output and its errors end up in the same place
+
     def stage(self, stage: str) -> None:
         """A stage has begun."""
 

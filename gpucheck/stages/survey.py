@@ -123,7 +123,7 @@ class Survey:
 
     def _peer(self, network: Network, name: str) -> messages.Peer:
         address = network.endpoints[name].address
-        return messages.Peer(self._cluster.label(name), address, self._ports[address])
+        return messages.Peer(self._cluster.label(name), address, self._ports.get(address, 0))
 
     def _forget_lost_hosts(self) -> None:
         """Drop the tests of lost hosts, which failed for no fault of the host at the other end."""

@@ -11,7 +11,7 @@ from gpucheck.checks.host.gpus import check_gpus
 from gpucheck.checks.host.kernel_log import check_kernel_log
 from gpucheck.checks.host.rails import port_fix
 from gpucheck.model.causes import RDMA, Cause
-from gpucheck.model.facts import Gpu, Host, RdmaPort
+from gpucheck.model.facts import Gpu, Host, HostFacts, RdmaPort
 from gpucheck.model.findings import Finding, Status
 from gpucheck.model.options import Options
 from gpucheck.model.policy import Thresholds
@@ -49,13 +49,12 @@ def _coverage(host: Host, run: Run) -> Status:
 
 @check("counters", _coverage, _RDMA_ERRORS, Cause.GPU_UNREADABLE)
 def check_growth(host: Host, rails: list[RdmaPort], options: Options) -> Iterator[Finding]:
-    """No GPU or rail gained errors or faults while `probe` or `preflight` ran."""
+    """No GPU or rail gained errors or faults while `probe`, `preflight` or the job of `run` ran."""
     if (later := host.reread) is None:
         return
     facts, thresholds = host.known, options.policy.thresholds
     elapsed_s = later.clock_s - facts.clock_s
-    again = {gpu.index: gpu for gpu in later.gpus}
-    gpus = [_same_card(gpu, again.get(gpu.index, gpu)) for gpu in facts.gpus]
+    gpus = read_as_facts(host).gpus
     # What was logged during the run counts, however short the lookback.
     log = [replace(line, age_s=0) for line in later.kernel_log or [] if line.age_s <= elapsed_s + 1]
     now = replace(host, facts=replace(facts, gpus=gpus, kernel_log=log))
@@ -73,6 +72,15 @@ def check_growth(host: Host, rails: list[RdmaPort], options: Options) -> Iterato
     for port in rails:
         if port.active:
             yield from port_counters(host, port, ports.get(port.name), elapsed_s)
+
+
+def read_as_facts(host: Host) -> HostFacts:
+    """Give the host's facts with the GPUs and the clock of the later reading."""
+    facts, later = host.known, host.reread
+    assert later is not None
+    again = {gpu.index: gpu for gpu in later.gpus}
+    gpus = [_same_card(gpu, again.get(gpu.index, gpu)) for gpu in facts.gpus]
+    return replace(facts, gpus=gpus, clock_s=later.clock_s)
 
 
 def _same_card(before: Gpu, after: Gpu) -> Gpu:

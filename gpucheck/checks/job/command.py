@@ -11,6 +11,7 @@ from gpucheck.model.findings import Finding
 from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
+from gpucheck.model.units import format_size
 
 _NOT_FOUND_STATUSES = (126, 127)  # a shell's, for a program that it cannot start
 
@@ -52,7 +53,7 @@ def only_victims_failed(fault: JobFault, plan: Plan, stragglers: list[int]) -> F
         listed = ", ".join(map(str, stragglers[:8])) + ", ..." * (len(stragglers) > 8)
         summary += f"; still running, and so perhaps hung: rank {listed}"
     hosts = list(dict.fromkeys(placements[rank][0].name for rank in stragglers))
-    fix = "See where those ranks stand next time: py-spy dump --pid PID" if stragglers else ""
+    fix = "Give --hang-timeout, which finds out where those ranks stand" if stragglers else ""
     return Finding(
         Cause.PEER_DIED, "fail", hosts if len(hosts) == 1 else [], summary, fault.output, fix
     )
@@ -63,3 +64,20 @@ def without_culprit(finding: Finding, plan: Plan, options: Options) -> Finding:
     gpus = sum(len(set(host.gpus)) for host in plan.hosts)
     is_allowed = finding.gpu and options.min_gpus and gpus > options.min_gpus and not options.strict
     return replace(finding, left_out=finding.hosts) if is_allowed else finding
+
+
+def output_dropped(dropped_bytes: Mapping[str, int]) -> Iterator[Finding]:
+    for name, size_bytes in dropped_bytes.items():
+        summary = f"{format_size(size_bytes)} of the job's output was lost, as nothing took it"
+        yield Finding(Cause.OUTPUT_LOST, "warn", [name], summary, [], Cause.OUTPUT_LOST.about.fix)
+
+
+def culprit_hosts(findings: list[Finding], ranks_that_failed: int) -> set[str]:
+    """Give the hosts that a spare should replace. A failure of many ranks is the program's."""
+    of_one_rank = (Cause.RANK_FAILED, Cause.RANK_DIED)
+    return {
+        finding.hosts[0]
+        for finding in findings
+        if finding.status == "fail" and len(finding.hosts) == 1
+        if finding.id not in of_one_rank or ranks_that_failed <= 1
+    }

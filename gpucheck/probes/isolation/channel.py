@@ -38,10 +38,17 @@ class Channel(Generic[M]):
         self._part_line = bytearray()
 
     def send(self, message: object) -> None:
-        unsent = memoryview(frame(message))
+        self.send_framed(frame(message))
+
+    def send_framed(self, line: bytes) -> None:
+        unsent = memoryview(line)
         with self._sending:
             while unsent:
                 unsent = unsent[os.write(self._output.fileno(), unsent) :]
+
+    def close(self) -> None:
+        self.stream.close()
+        self._output.close()
 
     def messages(self, timeout_s: float = math.inf) -> Iterator[M]:
         """Yield messages until the other end closes, or is silent for `timeout_s`."""

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ M = TypeVar("M")
 _TAIL_BYTES = 8192
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -26,6 +28,17 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Keep descendants in this process's tree when their parent dies, so they can be found."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def allow_tracing_by(pid: int) -> None:
+    """Let `pid` and its descendants read this process's stack, which Yama would forbid."""
+    _prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
+
+
+def peer_of(link: socket.socket) -> tuple[int, int]:
+    """Give the pid and the user of the other end of a Unix socket."""
+    pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
 
 
 def fork(work: Callable[[Channel[None]], object], sends: type[M]) -> tuple[int, Channel[M]]:

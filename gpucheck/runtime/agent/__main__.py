@@ -1,7 +1,8 @@
 """The process on each host. It reads the host, does as the launcher asks, and cleans up.
 
 Everything that a run starts on a host descends from its agent. When the launcher hangs up or
-falls silent, the agent kills all of it, so even a host that is cut off is left clean.
+falls silent, the agent kills all of it, so even a host that is cut off is left clean. The one
+exception is the user's own job, for which see held_job.py.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
@@ -21,6 +22,7 @@ from gpucheck.probes.host import read_host
 from gpucheck.probes.isolation.channel import Channel
 from gpucheck.probes.isolation.process_tree import kill_descendants
 from gpucheck.probes.isolation.processes import adopt_orphans, fork
+from gpucheck.probes.nics import count_link_drops
 from gpucheck.runtime.agent.cache import copied_env
 from gpucheck.runtime.agent.tcp import TcpTester, free_port
 from gpucheck.runtime.protocol import messages
@@ -28,10 +30,13 @@ from gpucheck.runtime.protocol.errors import describe
 
 # What only a job needs is imported late: a large cluster's probe is mostly agents starting.
 if TYPE_CHECKING:
+    from gpucheck.runtime.agent.held_job import HeldJob
     from gpucheck.runtime.agent.layers import LayerStore
     from gpucheck.runtime.agent.local_job import LocalJob
+    from gpucheck.runtime.agent.sampler import Sampler
 
 T = TypeVar("T")
+Launcher = Channel[messages.ToAgent]
 
 # Shorter than the launcher's patience, so that a lost host is clean by the time it is reported.
 _PATIENCE_SHARE = 0.8
@@ -41,23 +46,33 @@ _BEGIN_TIMEOUT_S = 10.0
 class Agent:
     def __init__(self) -> None:
         # Whatever a library prints goes to stderr, and cannot corrupt the messages.
-        self._output = os.fdopen(os.dup(1), "wb")
+        self._input, self._output = os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
-        self._launcher: Channel[messages.ToAgent]
-        self._launcher = Channel(sys.stdin.buffer, messages.ToAgent, self._output)
+        self._launcher: Launcher = Channel(self._input, messages.ToAgent, self._output)
         self._jobs: dict[int, LocalJob] = {}
+        self._held: HeldJob | None = None
         self._layers: LayerStore | None = None
         if env := copied_env():
             from gpucheck.runtime.agent import layers
 
             self._layers = layers.LayerStore(env)
 
+    @property
+    def holds_a_job(self) -> bool:
+        return self._held is not None and self._held.has_started
+
     def serve(self) -> None:
         self._output.write(b"\n" + messages.GREETING + build_id().encode() + b"\n")
-        self._output.flush()
-        begin = next(self._from_launcher(_BEGIN_TIMEOUT_S))
+        begin = next(self._from_launcher(self._launcher, _BEGIN_TIMEOUT_S))
+        if isinstance(begin, messages.Rejoin):
+            from gpucheck.runtime.agent.held_job import hand_over
+
+            if not hand_over(begin, self._input.fileno(), self._output.fileno()):
+                self._launcher.send(messages.Rejoined("no-job"))
+            self.leave(0)
         assert isinstance(begin, messages.Begin)
-        self._tcp = TcpTester(begin.token, begin.name, self._archive)
+        self._begin, self._tcp = begin, TcpTester(begin.token, begin.name, self._archive)
 
         _, probe = fork(partial(_send_facts, begin), sends=HostFacts)  # before any thread exists
         for ending in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
@@ -65,14 +80,10 @@ class Agent:
         for notice in (signal.SIGUSR1, signal.SIGUSR2):  # from Slurm, for the user's job
             signal.signal(notice, lambda *_: None)
         self._start(partial(self._offer_facts, probe))
-        self._start(self._beat)
         if self._layers:
             self._start(self._layers.keep_marked)
-        for message in self._from_launcher(_PATIENCE_SHARE * begin.call_timeout_s):
-            if isinstance(message, messages.LayerPart) and self._layers:
-                self._layers.write(message)  # in this thread, so that the parts stay in order
-            elif not isinstance(message, messages.Heartbeat):
-                self._start(partial(self._handle, message))
+        with contextlib.closing(self._launcher):
+            self._obey(self._launcher)
 
     def leave(self, status: int) -> NoReturn:
         try:
@@ -83,8 +94,11 @@ class Agent:
             os._exit(status)
 
     def _on_ending_signal(self, number: int, _: object) -> None:
-        """Leave, unless this is scancel: Slurm gives a job time to save its work, then kills it."""
-        if number != signal.SIGTERM or not any(job.is_left_to_slurm for job in self._jobs.values()):
+        is_left_to_slurm = any(job.is_left_to_slurm for job in self._jobs.values())
+        # After scancel, Slurm gives a job time to save its work, and then kills it.
+        if not {signal.SIGTERM: is_left_to_slurm, signal.SIGHUP: self.holds_a_job}.get(
+            signal.Signals(number)
+        ):
             self.leave(128 + number)
 
     def _end_jobs(self) -> None:
@@ -95,22 +109,46 @@ class Agent:
             job.close()
         self._jobs = {}  # last, since another thread that is leaving must not find it empty
 
-    def _handle(self, message: messages.ToAgent) -> None:
+    def _obey(self, launcher: Launcher, is_new: bool = False) -> None:
+        """Serve one connection. This returns only if the user's job outlives it."""
+        self._start(partial(self._beat, launcher))
+        if is_new:
+            launcher.send(messages.FactsReady(self._facts.facts.hostname))
+        for message in self._from_launcher(launcher, _PATIENCE_SHARE * self._begin.call_timeout_s):
+            if self._held and not self._held.hears(launcher, message):
+                continue
+            match message:
+                case messages.Release():
+                    self.leave(0)
+                # These two are dealt with in this thread, so that they stay in order.
+                case messages.LayerPart() if self._layers:
+                    self._layers.write(message)
+                case messages.TellRanks(number, order) if self._held:
+                    if number > self._held.orders_done:
+                        self._held.orders_done, self._held.has_started = number, True
+                        for job in self._jobs.values():
+                            job.tell_ranks(order)
+                case messages.Asked() | messages.Spawn():
+                    self._start(partial(self._handle, launcher, message))
+        if self._held:
+            self._held.lost(launcher)
+
+    def _handle(self, launcher: Launcher, message: messages.Asked | messages.Spawn) -> None:
         match message:
             case messages.Asked(request_id, request):
-                self._launcher.send(messages.Answered(request_id, self._answer(request)))
+                reply = self._answer(request)
+                with contextlib.suppress(OSError, ValueError):  # it has gone, as `_obey` will see
+                    launcher.send(messages.Answered(request_id, reply))
             case messages.Spawn(job_id, command):
                 job = self._jobs.get(job_id)
                 self._send_for(job_id, job.run(command) if job else messages.Exited(1))
-            case messages.TellRanks(job_id, number) if job := self._jobs.get(job_id):
-                job.tell_ranks(number)
 
     def _answer(self, request: messages.Request) -> messages.Reply:
         match request:
             case messages.SendFacts():
                 return self._facts
-            case messages.Listen(addresses):
-                return messages.Listening(self._tcp.listen(addresses))
+            case messages.Listen(addresses, is_lasting):
+                return messages.Listening(self._tcp.listen(addresses, is_lasting=is_lasting))
             case messages.Dial(peers, timeout_s):
                 dials = [partial(self._tcp.dial, peer, timeout_s) for peer in peers]
                 return messages.Dialled(_all_at_once(dials))
@@ -136,6 +174,9 @@ class Agent:
             case messages.ExpectRanks(jobs):
                 from gpucheck.runtime.agent.local_job import LocalJob
 
+                for job_id, job in jobs.items():
+                    if job.hold:
+                        self._hold(job_id, job.hold)
                 self._jobs = {
                     job_id: LocalJob(job, partial(self._send_for, job_id))
                     for job_id, job in jobs.items()
@@ -148,18 +189,43 @@ class Agent:
                 return self._layers.install(name, sha256, self._tcp.fetch(peer) if peer else None)
             case messages.FindPort():
                 return messages.FreePort(free_port())
+            case messages.SampleRanks(query):
+                return messages.Sampled(self._sampler.sample(query))
+            case messages.CountLinkDrops(interface):
+                return messages.LinkDrops(count_link_drops(interface))
             case messages.EndJobs():
                 self._end_jobs()
         return messages.Done()
 
-    def _from_launcher(self, patience_s: float) -> Iterator[messages.ToAgent]:
+    def _from_launcher(self, launcher: Launcher, patience_s: float) -> Iterator[messages.ToAgent]:
         """Yield the launcher's messages, and leave when it hangs up or falls silent."""
-        yield from self._launcher.messages(patience_s)
-        if not self._launcher.is_open:
+        yield from launcher.messages(patience_s)
+        if self.holds_a_job:
+            yield from launcher.messages()
+            return
+        if not launcher.is_open:
             self.leave(0)
         with contextlib.suppress(OSError):
             os.write(2, f"no word from the launcher in {patience_s:g} s\n".encode())
         self.leave(1)
+
+    def _hold(self, job_id: int, hold: messages.Hold) -> None:
+        from gpucheck.runtime.agent.held_job import HeldJob
+
+        self._held = held = HeldJob(job_id, hold, self._begin.token, self._launcher, self._tcp)
+
+        def guard() -> None:
+            held.wait_until_abandoned()
+            self.leave(1)
+
+        self._start(partial(held.let_launchers_in, self._obey))
+        self._start(guard)
+
+    @cached_property
+    def _sampler(self) -> "Sampler":
+        from gpucheck.runtime.agent.sampler import Sampler
+
+        return Sampler([gpu.index for gpu in self._facts.facts.gpus])
 
     def _offer_facts(self, probe: Channel[HostFacts]) -> None:
         with probe.stream:
@@ -168,12 +234,14 @@ class Agent:
         self._facts = messages.Facts(facts)
         self._launcher.send(messages.FactsReady(facts.hostname))
 
-    def _beat(self) -> None:
-        while True:
-            time.sleep(messages.HEARTBEAT_S)
-            self._launcher.send(messages.Heartbeat())
-            for job_id, job in self._jobs.items():
-                self._send_for(job_id, messages.Suspended(job.stopped_ranks()))
+    def _beat(self, launcher: Launcher) -> None:
+        with contextlib.suppress(OSError, ValueError):  # it has gone, as `_obey` will see
+            while True:
+                time.sleep(messages.HEARTBEAT_S)
+                launcher.send(messages.Heartbeat(self._held.orders_done if self._held else 0))
+                if not self._held:  # the user's job is sampled instead
+                    for job_id, job in self._jobs.items():
+                        self._send_for(job_id, messages.Suspended(job.stopped_ranks()))
 
     def _archive(self) -> Path | None:
         return self._layers.archive if self._layers else None
@@ -182,7 +250,10 @@ class Agent:
         threading.Thread(target=task, daemon=True).start()
 
     def _send_for(self, job_id: int, event: messages.JobEvent) -> None:
-        self._launcher.send(messages.FromJob(job_id, event))
+        if self._held:
+            self._held.backlog.add(event)
+        else:
+            self._launcher.send(messages.FromJob(job_id, event))
 
 
 def _reap() -> bool:
@@ -221,10 +292,10 @@ def main() -> None:
     adopt_orphans()
     agent = Agent()
 
-    def crash(error: BaseException | None) -> NoReturn:
-        try:
+    def crash(error: BaseException | None) -> None:
+        with contextlib.suppress(OSError):
             print(error and describe(error), file=sys.stderr, flush=True)
-        finally:
+        if not agent.holds_a_job:  # a fault of gpucheck's is no reason to end that
             agent.leave(1)
 
     threading.excepthook = lambda failure: crash(failure.exc_value)
@@ -232,6 +303,7 @@ def main() -> None:
         agent.serve()
     except Exception as error:
         crash(error)
+    threading.Event().wait()  # the user's job goes on without its first connection
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import os
 
 from gpucheck.model.facts import Counters
+from gpucheck.model.ranks import GpuUse
 from gpucheck.model.trial import Figures, PeerCopies, PeerCopy, Trial
 from gpucheck.runtime.agent.worker import run_worker
 from gpucheck.runtime.protocol import messages
 
 _START_S = 20.0
+_USE_CALL_S = 2.0  # short, as a hung GPU costs it in every sample
 
 
 def run_trial(order: messages.TrialOrder, env: dict[str, str], timeout_s: float) -> Trial:
@@ -35,6 +37,11 @@ def read_counters(request: messages.ReadAgain) -> messages.ReadAgainReply:
     if not outcome.is_done:
         return messages.ReadAgainReply(None, outcome.error or "it timed out")
     return messages.ReadAgainReply(outcome.results[0])
+
+
+def read_gpu_use(indices: list[int]) -> list[GpuUse]:
+    order = messages.ReadAgain(indices, _USE_CALL_S)
+    return run_worker(f"{__package__}.gpu_use", order, GpuUse, _worker_env({}), _START_S).results
 
 
 def _worker_env(planned: dict[str, str]) -> dict[str, str]:

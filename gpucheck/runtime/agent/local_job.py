@@ -7,7 +7,6 @@ import select
 import shutil
 import signal
 import socket
-import struct
 import subprocess
 import tempfile
 import threading
@@ -18,7 +17,7 @@ from msgspec.structs import replace
 
 from gpucheck.probes.isolation.channel import Channel
 from gpucheck.probes.isolation.process_tree import is_stopped
-from gpucheck.probes.isolation.processes import spawn
+from gpucheck.probes.isolation.processes import peer_of, spawn
 from gpucheck.runtime.agent.mpi_env import mpi_env, users_env
 from gpucheck.runtime.agent.nccl_log import LogFollower
 from gpucheck.runtime.protocol import file_transfer, messages
@@ -34,10 +33,10 @@ class LocalJob:
     def __init__(self, job: messages.Job, send: Callable[[messages.JobEvent], None]) -> None:
         if job.command:
             env = users_env(os.environ, job) | job.command.env
-            job = replace(job, command=replace(job.command, env=env))
+            job = replace(job, command=replace(job.command, env=env), hold=None)
         self._job, self._send = job, send
         self.is_left_to_slurm = job.command is not None and job.command.is_under_slurm
-        self._ranks: list[Channel[messages.RankEvent]] = []
+        self._ranks: dict[int, Channel[messages.RankEvent]] = {}
         self._pids: dict[int, int] = {}
         self._session_folder = tempfile.mkdtemp(prefix="gpucheck-")
         shared_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -65,10 +64,11 @@ class LocalJob:
         relay.join(0.05)  # not for long: orphans may hold the pipe open
         return messages.Exited(status)
 
-    def tell_ranks(self, number: int) -> None:
-        for channel in self._ranks:
-            with contextlib.suppress(OSError):
-                channel.send(messages.Signal(number))
+    def tell_ranks(self, order: messages.RankOrder) -> None:
+        for rank, channel in self._ranks.copy().items():
+            if rank == 0 or not isinstance(order, messages.Input):
+                with contextlib.suppress(OSError):
+                    channel.send(order)
 
     def stopped_ranks(self) -> list[int]:
         return [rank for rank, pid in self._pids.copy().items() if is_stopped(pid)]
@@ -92,8 +92,7 @@ class LocalJob:
 
     def _accept(self) -> None:
         while link := self._next_link():
-            credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            pid, uid, _ = struct.unpack("iII", credentials)
+            pid, uid = peer_of(link)
             if uid == os.getuid():
                 threading.Thread(target=self._relay_rank, args=[link, pid], daemon=True).start()
             else:
@@ -111,7 +110,6 @@ class LocalJob:
         channel: Channel[messages.RankEvent] = Channel(link, messages.RankEvent)
         with contextlib.suppress(ConnectionError):  # it may have been killed already
             channel.send(self._job)
-        self._ranks.append(channel)
         # An event would disturb a timed loop, so only the user's own job wakes this with one.
         wakers = select.poll()
         wakers.register(link, select.POLLRDHUP | select.POLLIN * bool(self._job.command))
@@ -125,7 +123,7 @@ class LocalJob:
             for event in events:
                 if isinstance(event, messages.Joined):
                     rank = event.rank
-                    self._pids[rank] = pid
+                    self._pids[rank], self._ranks[rank] = pid, channel
                 elif isinstance(event, messages.Logging):
                     log = LogFollower(event)
             steps = [event for event in events if isinstance(event, messages.Step)]

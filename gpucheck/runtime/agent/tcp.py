@@ -27,11 +27,13 @@ class TcpTester:
         self._listeners: list[socket.socket] = []
         self._latest_stream: socket.socket | None = None  # kept open for its counters
 
-    def listen(self, addresses: list[str]) -> dict[str, int]:
-        listeners = [
-            socket.create_server((address, 0), family=_family(address)) for address in addresses
-        ]
-        self._listeners += listeners
+    def listen(self, addresses: list[str], *, is_lasting: bool = False) -> dict[str, int]:
+        """An address that the host has lost since it was read is missing from the result."""
+        listeners = []
+        for address in addresses:
+            with contextlib.suppress(OSError):
+                listeners.append(socket.create_server((address, 0), family=_family(address)))
+        self._listeners += [] if is_lasting else listeners
         for listener in listeners:
             threading.Thread(target=self._accept, args=[listener], daemon=True).start()
         return dict(listener.getsockname()[:2] for listener in listeners)

@@ -100,8 +100,9 @@ async def _relay(process: Process, link: Link) -> None:
 async def _end(process: Process) -> None:
     """An agent cleans up its host when its input ends, so it gets that chance first."""
     await _write(process, b"")
-    try:
-        await asyncio.wait_for(process.wait(), _CLEAN_UP_S)
-    except TimeoutError:
+    for number in (signal.SIGINT, signal.SIGKILL):  # the first is for one that holds a job
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _CLEAN_UP_S)
+            return
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, number)

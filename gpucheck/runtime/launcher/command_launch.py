@@ -1,11 +1,14 @@
-"""A launch of the user's command. Once it has started, only exits and heartbeats are watched."""
+"""A launch of the user's command. Once it has started, no deadline applies to it."""
 
 import math
 import re
 import signal
+import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
 
 from gpucheck.model.causes import Cause
 from gpucheck.model.job import JobFault
@@ -16,7 +19,7 @@ from gpucheck.runtime.launcher.launch import Launch, OnEvent
 from gpucheck.runtime.protocol import messages
 
 STAGE = "the job"
-_START = 0  # in place of a signal's number
+_PEERS_OF_A_HOST = 3
 # How long the others get to fail alone. A victim can exit well before the rank whose error it saw.
 _AFTER_A_CULPRIT_S, _AFTER_A_VICTIM_S = 1.0, 10.0
 _TO_STOP_S = 10.0
@@ -33,12 +36,19 @@ class CommandLaunch(Launch):
         cluster: Cluster,
         plan: Plan,
         order: messages.CommandOrder,
+        hold: messages.Hold,
         options: Options,
         on_event: OnEvent,
+        on_rank: Callable[[int, messages.RankEvent], None],
     ) -> None:
+        """`hold` has a peer for each of the plan's hosts, in their order."""
         super().__init__(cluster, plan, order, options, on_event)
+        self.id, self.hold, self._on_rank = 0, hold, on_rank  # an agent holds one such job
+        self.started = threading.Event()
+        self.is_hung = False
+        self.dropped_bytes: Counter[str] = Counter()  # of output, by host
         self.status: int | None = None  # as a shell gives it, of the rank that failed first
-        self.has_started = self.was_interrupted = False
+        self.was_interrupted = False
         self.culprits: dict[int, int] = {}  # the status of each rank that failed by itself
         self.victims: dict[int, int] = {}  # and of each that saw a peer go, or waited in vain
         self.stragglers: list[int] = []  # those that had to be told to stop
@@ -53,16 +63,59 @@ class CommandLaunch(Launch):
 
     @property
     def is_ending(self) -> bool:
-        return bool(self.culprits or self.victims)
+        return bool(self.culprits or self.victims or self.is_hung)
 
-    def tell_ranks(self, number: int) -> None:
-        for host in self.plan.hosts:
-            self._cluster.send(host.name, messages.TellRanks(self.id, number))
+    @property
+    def has_started(self) -> bool:
+        return self.started.is_set()
+
+    @property
+    def finished(self) -> bool:
+        return super().finished and not self.is_hung  # a script may exit with 0 on SIGTERM
+
+    def jobs(self, crowding: Counter[str]) -> dict[str, messages.Job]:
+        jobs, peers = super().jobs(crowding), self.hold.peers
+        for position, name in enumerate(self.names):
+            others = peers[position + 1 :] + peers[:position]
+            spread = others[:: max(1, len(others) // _PEERS_OF_A_HOST)][:_PEERS_OF_A_HOST]
+            jobs[name] = replace(jobs[name], hold=replace(self.hold, peers=spread))
+        return jobs
+
+    def take_as_started(self) -> None:
+        self._cluster.hold(self.hold.run_id, self.names)
+        self._cluster.stage = STAGE
+        self._awaiting_daemon.clear()
+        self._watchdog.allow_silence()
+        self.started.set()
+
+    def send_signal(self, number: int) -> None:
+        self._tell_ranks(messages.Signal(number))
+
+    def send_input(self, data: bytes) -> None:
+        self._cluster.connection(self.names[0]).tell_ranks(messages.Input(data))
+
+    def end_as_hung(self, detail: str) -> None:
+        """Any thread may call this."""
+        self.fault = JobFault(kind="timeout", stage=STAGE, hosts=[], detail=detail)
+        self._give_up_at, self.is_hung = time.monotonic() + _TO_STOP_S, True
+        self._stop_the_rest()
+
+    def _stop_the_rest(self) -> None:
+        self.stragglers, self._give_up_at = sorted(self._running), time.monotonic() + _TO_STOP_S
+        self.send_signal(signal.SIGTERM)
+        self.send_signal(signal.SIGCONT)  # or a stopped rank would never see it
+
+    def _tell_ranks(self, order: messages.RankOrder) -> None:
+        for name in self.names:
+            self._cluster.connection(name).tell_ranks(order)
 
     def observe(self, host: str, event: messages.JobEvent) -> None:
         match event:
             case messages.FromRank(rank, rank_event):
                 self._observe_rank(host, rank, rank_event)
+                self._on_rank(rank, rank_event)
+            case messages.Dropped(size_bytes):
+                self.dropped_bytes[host] += size_bytes
             case messages.Output(line) if named := _NAMED_BY_MPIRUN.search(line):
                 self._named_by_mpirun = int(named[1] or named[2])
             case messages.Exited(0) if self.has_started:
@@ -74,10 +127,11 @@ class CommandLaunch(Launch):
             self._watchdog.allow_silence()
 
     def has_failed(self, now: float) -> bool:
+        if self.is_hung:
+            return not self._running or now >= self._give_up_at
         if failures := self.culprits | self.victims:
             if now >= self._stop_at and self._give_up_at == math.inf and not self.was_interrupted:
-                self.stragglers, self._give_up_at = sorted(self._running), now + _TO_STOP_S
-                self.tell_ranks(signal.SIGTERM)
+                self._stop_the_rest()
             if self._running and now < self._give_up_at:
                 return False
             named = self._named_by_mpirun
@@ -93,9 +147,10 @@ class CommandLaunch(Launch):
         match event:
             case messages.Step():
                 self._joined.add(rank)
-                if len(self._joined) == self.plan.ranks:
-                    self.has_started = True
-                    self.tell_ranks(_START)
+                if len(self._joined) == self.plan.ranks and not self.has_started:
+                    self._cluster.hold(self.hold.run_id, self.names)
+                    self._tell_ranks(messages.Start())  # before any thread can send more
+                    self.take_as_started()
             case messages.Printed(data):
                 for line in data.decode(errors="replace").splitlines():
                     self._log.add_from(host, rank, line)

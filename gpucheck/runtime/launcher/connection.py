@@ -18,6 +18,7 @@ from gpucheck.probes.build import build_id
 from gpucheck.probes.isolation.channel import Channel, frame
 from gpucheck.probes.isolation.processes import last_lines
 from gpucheck.runtime.launcher.copying.copier import FUNCTIONS, Copier, CopyError
+from gpucheck.runtime.launcher.receipts import Receipts
 from gpucheck.runtime.launcher.shell import Shell, shell_program
 from gpucheck.runtime.launcher.transports.base import Session, Transport
 from gpucheck.runtime.launcher.transports.local import local_address
@@ -27,6 +28,7 @@ Deliver = Callable[[messages.FromAgent | ContactFailure], None]
 
 _CONNECT_TIMEOUT_S = 30.0
 _RETRY_PAUSES_S = (0.25, 0.5, 1, 2, 4, 4, 4)
+_FIRST_REJOIN_PAUSE_S, _LONGEST_REJOIN_PAUSE_S = 0.2, 10.0
 _STDERR_LINES = 4
 
 
@@ -38,26 +40,44 @@ class Connection:
         token: str,
         copier: Copier,
         choose: Callable[..., Transport],
+        run_id: str | None = None,
     ) -> None:
+        """With `run_id`, it takes over the agent that holds that job."""
         self.entry = entry
         self.transport = choose(entry, is_this_host=False)  # until looked up
         self.local_address: str | None = None
         self.runs_a_copy = False
         self.last_heard = time.monotonic()
+        self.receipts = Receipts()
+        self.holds_a_job = False  # the user's: a drop is then mended, and nothing is killed
+        self.reconnections = 0
+        self.rejoined: messages.Rejoined | None = None  # the latest answer
+        self._run_id = run_id
         self._options, self._token, self._copier = options, token, copier
         self._choose = choose
         self._timeout_s = max(options.call_timeout_s, min(_CONNECT_TIMEOUT_S, options.timeout_s))
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closed = threading.Event()
         self._socket: socket.socket | None = None
         self._session: Session | None = None
+        self._first_session: Session | None = None  # the agent may be its child
         self._shell: Shell | None = None
         self._has_begun = False
         self._owes_facts_as: str | None = None
 
     @property
     def greeted_as(self) -> str | None:
+        if self.holds_a_job:  # whatever a second connection has met
+            return build_id()
         return self._shell.greeted_as if self._shell else None
+
+    @property
+    def has_held(self) -> bool:
+        return self.holds_a_job or self._first_session is not None
+
+    @property
+    def is_connected(self) -> bool:
+        return self._has_begun
 
     @property
     def sent_bytes(self) -> int:
@@ -69,7 +89,22 @@ class Connection:
             with starting:
                 failure = self._connect(stderr, self._start_agent)
             failure = failure or self._relay(deliver, stderr)
+            pause_s = _FIRST_REJOIN_PAUSE_S
+            while self.holds_a_job and not self._closed.wait(pause_s * random.uniform(0.5, 1.5)):
+                pause_s, earlier = min(2 * pause_s, _LONGEST_REJOIN_PAUSE_S), self.reconnections
+                with starting:
+                    has_begun = self._attempt(stderr, self._start_agent) is None
+                ending = self._relay(deliver, stderr) if has_begun else failure
+                if self.reconnections > earlier:
+                    failure, pause_s = ending, _FIRST_REJOIN_PAUSE_S
         deliver(failure)
+
+    def hold(self, run_id: str) -> None:
+        self._run_id, self.holds_a_job, self._first_session = run_id, True, self._session
+
+    def tell_ranks(self, order: messages.RankOrder) -> None:
+        with self._lock:
+            self.send(self.receipts.number(order))
 
     def clean(self) -> str | ContactFailure:
         """Remove the host's copies of gpucheck, and give the shell's word for how that went."""
@@ -90,24 +125,32 @@ class Connection:
                     self._socket.sendall(frame(message))
             except OSError:
                 self._has_begun = False  # nothing may follow a part of a message
+                if self.holds_a_job and self._socket:
+                    with contextlib.suppress(OSError):
+                        self._socket.shutdown(socket.SHUT_RDWR)
             finally:
                 self._lock.release()
 
     def hang_up(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            self._closed.set()
-            if self._socket:
-                self._socket.shutdown(socket.SHUT_WR)
-        if self.greeted_as is None:
-            self.kill()  # it has started nothing yet
+        self._closed.set()
+        self._shut()
+        if self._session and self._shell and self._shell.greeted_as is None:
+            self._session.kill()  # it has started nothing yet
 
     def wait(self, timeout_s: float) -> int | None:
         """Return the exit status of the transport's command, if it ends in time."""
         return self._session.wait(timeout_s) if self._session else None
 
     def kill(self) -> None:
-        if self._session:
-            self._session.kill()
+        """End the transport's commands, and make no more."""
+        self._closed.set()
+        for session in filter(None, (self._session, self._first_session)):
+            session.kill()
+
+    def _shut(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._socket:
+                self._socket.shutdown(socket.SHUT_WR)
 
     def _connect(self, stderr: BinaryIO, talk: Callable[[Shell], None]) -> ContactFailure | None:
         """Talk to the host's shell, and try again for as long as the transport finds it busy."""
@@ -135,7 +178,7 @@ class Connection:
         except OSError as error:
             return self._fail(stderr, error)
         except CopyError as refusal:
-            self.hang_up()
+            self._shut()
             return msgspec.structs.replace(self._fail(stderr), transport_error=refusal.error)
         return None
 
@@ -152,20 +195,23 @@ class Connection:
 
     def _start_agent(self, shell: Shell) -> None:
         options = self._options
-        shell.start_installed_agent(
-            options, if_same_build=options.copies and not self.transport.is_local
-        )
+        # gpucheck may have been upgraded under a long job, and any build can hand a connection on.
+        may_copy = self.runs_a_copy if self.holds_a_job else options.copies
+        shell.start_installed_agent(options, if_same_build=may_copy and not self.transport.is_local)
         if shell.greeted_as is None:
             self.runs_a_copy = True
             self._copier.start_agent(shell)
-        if shell.greeted_as != build_id():
+        if shell.greeted_as != build_id() and not self.holds_a_job:
             raise ConnectionAbortedError
         mpirun = options.open_mpi.site_mpirun
-        begin = messages.Begin(self._token, self.entry.label, mpirun, options.call_timeout_s)
+        first: messages.ToAgent
+        first = messages.Begin(self._token, self.entry.label, mpirun, options.call_timeout_s)
+        if self._run_id:
+            first = messages.Rejoin(self._run_id, self._token, build_id(), not self.holds_a_job)
         with self._lock:
             assert self._socket is not None
-            self._socket.sendall(frame(begin))
-            self._has_begun = True
+            self._socket.sendall(frame(first))
+            self._has_begun = not self._run_id
 
     def _relay(self, deliver: Deliver, stderr: BinaryIO) -> ContactFailure:
         assert self._socket is not None
@@ -173,17 +219,34 @@ class Connection:
         self._socket.settimeout(timeout_s)
         agent: Channel[messages.FromAgent] = Channel(self._socket, messages.FromAgent)
         try:
-            for message in agent.messages(timeout_s):
-                self.last_heard = time.monotonic()
-                if isinstance(message, messages.FactsReady):
-                    self._owes_facts_as = message.hostname
-                    self.send(messages.Asked(messages.FACTS_REQUEST_ID, messages.SendFacts()))
-                elif isinstance(message, messages.Answered):
-                    self._owes_facts_as = None
-                deliver(message)
+            while True:
+                for message in agent.messages(timeout_s):
+                    if isinstance(message, messages.Rejoined) and not self._rejoin(message):
+                        return self._fail(stderr)
+                    self._take(message, deliver)
+                if not (agent.is_open and self.holds_a_job) or self.transport.may_drop_silently:
+                    return self._fail(stderr, silent_s=timeout_s if agent.is_open else None)
         except (OSError, msgspec.DecodeError) as error:
             return self._fail(stderr, error)
-        return self._fail(stderr, silent_s=timeout_s if agent.is_open else None)
+
+    def _take(self, message: messages.FromAgent, deliver: Deliver) -> None:
+        self.last_heard = time.monotonic()
+        if isinstance(message, messages.FactsReady):
+            self._owes_facts_as = message.hostname
+            self.send(messages.Asked(messages.FACTS_REQUEST_ID, messages.SendFacts()))
+        elif isinstance(message, messages.Answered):
+            self._owes_facts_as = None
+        if self.receipts.is_news(message):
+            deliver(message)
+
+    def _rejoin(self, answer: messages.Rejoined) -> bool:
+        self.reconnections += self.holds_a_job and not answer.refusal
+        self.rejoined, self.holds_a_job = answer, not answer.refusal
+        with self._lock:
+            self._has_begun = self.holds_a_job
+            for order in list(self.receipts.unacknowledged):
+                self.send(order)
+        return self.holds_a_job
 
     def _fail(
         self, stderr: BinaryIO, error: Exception | None = None, silent_s: float | None = None
@@ -193,8 +256,10 @@ class Connection:
             stderr.write(f"{error}\n".encode())
         exit_status = self.wait(0 if silent_s else 1)
         lines = last_lines(stderr, _STDERR_LINES)
-        self.kill()
+        if self._session and self._session is not self._first_session:
+            self._session.kill()
         with self._lock:
+            self._has_begun = False
             if self._socket:
                 self._socket.close()
         diagnosis = self.transport.diagnose(exit_status, "\n".join(lines))

@@ -34,7 +34,7 @@ def passed_on(launch: CommandLaunch) -> Iterator[None]:
 
     def send() -> None:  # not in the handler, which may have interrupted another send
         for number in iter(waiting.get, None):
-            launch.tell_ranks(number)
+            launch.send_signal(number)
 
     # At the deadline, gpucheck presses Ctrl-C again itself.
     main_thread = threading.get_ident()
@@ -60,7 +60,7 @@ def end(launch: CommandLaunch) -> None:
         signal.raise_signal(signal.SIGTERM)
     else:
         launch.was_interrupted = True
-        launch.tell_ranks(signal.SIGTERM)
+        launch.send_signal(signal.SIGTERM)
 
 
 @contextmanager

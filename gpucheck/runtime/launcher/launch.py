@@ -32,7 +32,6 @@ OnEvent = Callable[[messages.Heard], None]
 _TICK_S = 0.25
 _OUTPUT_LINES = 6
 _AFTERMATH = re.compile(r"\] \*\*\* |PMIX ERROR|help message|help_aggregate|Delaying for")
-_SUSPICIOUS_SILENCE_S = 3 * messages.HEARTBEAT_S
 _END_TIMEOUT_S = 30.0
 _job_ids = itertools.count()
 
@@ -47,32 +46,34 @@ def run_together(cluster: Cluster, launches: list["Launch"], stage: str) -> None
             jobs[name][launch.id] = job
     requests = {name: messages.ExpectRanks(by_id) for name, by_id in jobs.items()}
     ready = cluster.ask(requests, messages.Done, launches[0].options.timeout_s)
-    running = {job.id: job for job in launches if all(h.name in ready for h in job.plan.hosts)}
-    running = {job_id: job for job_id, job in running.items() if job.start(crowding)}
-
-    next_check = 0.0
-    while running:
-        name, message = cluster.receive(_TICK_S) or ("", None)
-        if isinstance(message, ContactFailure):
-            for job_id in jobs.get(name, []):
-                running.pop(job_id, None)
-        elif isinstance(message, messages.FromJob) and message.job_id in running:
-            running[message.job_id].observe(name, message.event)
-            if running[message.job_id].finished:
-                del running[message.job_id]
-        # Judged only once the backlog is read, in case it was this process that stalled.
-        # A job that never stops printing would always have job.
-        is_due = cluster.is_caught_up() or any(job.is_ending for job in running.values())
-        if is_due and (now := time.monotonic()) >= next_check:
-            next_check = now + _TICK_S
-            running = {job_id: job for job_id, job in running.items() if not job.has_failed(now)}
+    running = {job.id: job for job in launches if all(map(ready.__contains__, job.names))}
+    follow(cluster, [job for job in running.values() if job.start(crowding)])
     for launch in launches:
         if not launch.finished:
             launch.keep_and_explain_output()
 
 
+def follow(cluster: Cluster, launches: list["Launch"]) -> None:
+    """Pass on the events of jobs that have started, until each has finished or failed."""
+    running, next_check = {launch.id: launch for launch in launches}, 0.0
+    while running:
+        name, message = cluster.receive(_TICK_S) or ("", None)
+        if isinstance(message, ContactFailure):
+            running = {job_id: job for job_id, job in running.items() if name not in job.names}
+        elif isinstance(message, messages.FromJob) and message.job_id in running:
+            running[message.job_id].observe(name, message.event)
+            if running[message.job_id].finished:
+                del running[message.job_id]
+        # Judged only once the backlog is read, in case it was this process that stalled.
+        # A job that never stops printing would always have a backlog.
+        is_due = cluster.is_caught_up() or any(job.is_ending for job in running.values())
+        if is_due and (now := time.monotonic()) >= next_check:
+            next_check = now + _TICK_S
+            running = {job_id: job for job_id, job in running.items() if not job.has_failed(now)}
+
+
 def end_jobs(cluster: Cluster, launches: list["Launch"]) -> None:
-    names = (host.name for launch in launches for host in launch.plan.hosts)
+    names = (name for launch in launches for name in launch.names)
     cluster.ask(dict.fromkeys(names, messages.EndJobs()), messages.Done, _END_TIMEOUT_S)
 
 
@@ -86,6 +87,7 @@ class Launch:
         on_event: OnEvent,
     ) -> None:
         self.id, self.plan, self.options = next(_job_ids), plan, options
+        self.names = [host.name for host in plan.hosts]
         self.fault: JobFault | None = None  # stays None if a host was lost: see its `failure`
         self.files: list[Path] = []  # for the first host, before anything starts
         self._cluster, self._work, self._on_event = cluster, work, on_event
@@ -166,10 +168,9 @@ class Launch:
         cluster.stage, cluster.owed = watchdog.stage(), watchdog.owed_hosts()
         if not (fault := watchdog.verdict(now)):
             return False
-        silences = {host.name: cluster.silence_s(host.name) for host in self.plan.hosts}
-        silent = {name: s for name, s in silences.items() if s > _SUSPICIOUS_SILENCE_S}
-        for name, silent_s in silent.items():
-            cluster.give_up_on(name, round(silent_s))
+        silent = list(filter(cluster.is_silent, self.names))
+        for name in silent:
+            cluster.give_up_on(name, round(cluster.silence_s(name)))
         if not silent:
             self.fault = replace(fault, output=list(self._output))
         return True

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from gpucheck.model.cpus import parse_cpus
 from gpucheck.probes.isolation.channel import Channel
+from gpucheck.probes.isolation.processes import peer_of
 from gpucheck.runtime.protocol import messages
 
 
@@ -15,8 +16,9 @@ class AgentLink:
         self.rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
         stream = socket.socket(socket.AF_UNIX)
         stream.connect(f"\0{os.environ[messages.RANK_SOCKET_VARIABLE]}")
-        self._channel: Channel[messages.Job | messages.Signal]
-        self._channel = Channel(stream, messages.Job | messages.Signal)
+        self._channel: Channel[messages.Job | messages.RankOrder]
+        self._channel = Channel(stream, messages.Job | messages.RankOrder)
+        self.agent_pid, _ = peer_of(stream)
         self.emit(messages.Joined(self.rank, os.getpid()))
         job = next(self._channel.messages())
         assert isinstance(job, messages.Job)
@@ -29,8 +31,8 @@ class AgentLink:
     def emit(self, event: messages.RankEvent) -> None:
         self._channel.send(event)
 
-    def signals(self) -> Iterator[int]:
-        """Yield the signals that the launcher sends, until the agent has gone."""
+    def orders(self) -> Iterator[messages.RankOrder]:
+        """Yield what the launcher sends, until the agent has gone."""
         for message in self._channel.messages():
-            assert isinstance(message, messages.Signal)
-            yield message.number
+            assert not isinstance(message, messages.Job)
+            yield message

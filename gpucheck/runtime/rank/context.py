@@ -100,5 +100,5 @@ class RankContext:
         self._agent.emit(event)
 
     def _exit_with_agent(self) -> None:
-        next(self._agent.signals(), None)
+        next(self._agent.orders(), None)
         os._exit(1)

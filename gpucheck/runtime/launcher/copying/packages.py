@@ -15,6 +15,8 @@ from gpucheck.model.layers import CUDA_PACKAGES, SITE_PACKAGES
 from gpucheck.probes.software import distributions
 from gpucheck.runtime.launcher.copying.layer import Layer, named_by_content
 
+_WITH_PROGRAMS = ("openmpi-", "py_spy-")
+
 
 def gpucheck_layer() -> Layer:
     """It also names the large packages, so that a probe knows of them before they are sent."""
@@ -54,7 +56,7 @@ def _package_layer(dist_info: Path) -> Layer:
     for file in package.files:
         name = os.path.normpath(f"{SITE_PACKAGES}/{file}")
         # Other packages' programs are scripts that name this machine's Python.
-        is_script = name.startswith("bin/") and not dist_info.name.startswith("openmpi-")
+        is_script = name.startswith("bin/") and not dist_info.name.startswith(_WITH_PROGRAMS)
         path = dist_info.parent / file
         if not (is_script or name.startswith("..") or name.endswith(".pyc")) and path.is_file():
             files[name] = path

@@ -28,6 +28,7 @@ class Transport(ABC):
 
     access: Access  # how a fix reaches the host
     is_local = False  # the program is a plain child of this process
+    may_drop_silently = False  # and a second connection can then take the first one's place
 
     @abstractmethod
     def start(self, program: list[str], stdio: socket.socket, stderr: BinaryIO) -> Session:

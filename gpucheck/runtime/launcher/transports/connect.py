@@ -6,6 +6,8 @@ from gpucheck.runtime.launcher.transports.ssh import is_dropped
 
 
 class Connect(CommandTransport):
+    may_drop_silently = True
+
     def __init__(self, template: list[str], host: str) -> None:
         self._words = [word.replace("{host}", host) for word in template]
         self.access = Access(template[0], self._words, takes_stdin=True)

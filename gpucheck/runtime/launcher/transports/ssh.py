@@ -31,6 +31,8 @@ def is_dropped(stderr: str) -> bool:
 
 
 class Ssh(CommandTransport):
+    may_drop_silently = True
+
     def __init__(self, entry: HostEntry, flags: list[str]) -> None:
         self._login = f"{entry.user}@{entry.name}" if entry.user else entry.name
         # ssh takes the first value that it is given, and a host's own line is the most exact.

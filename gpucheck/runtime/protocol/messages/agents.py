@@ -1,15 +1,26 @@
 """What the launcher asks of an agent, and what the agent answers."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from gpucheck.model.facts import Counters, HostFacts
 from gpucheck.model.network import Outcome
+from gpucheck.model.ranks import HostSample, Query
 from gpucheck.model.trial import Exercise, PeerCopies, Trial
-from gpucheck.runtime.protocol.messages.jobs import FilePart, Job, JobEvent, Message
+from gpucheck.runtime.protocol.messages.jobs import (
+    FilePart,
+    Job,
+    JobEvent,
+    Message,
+    Peer,
+    RankOrder,
+)
 
 # An agent's first line is this and its build. It must never change: it is how versions meet.
 GREETING = b"gpucheck-agent "
 HEARTBEAT_S = 1.0
+SUSPICIOUS_SILENCE_S = 3 * HEARTBEAT_S
 FACTS_REQUEST_ID = 0
 
 
@@ -23,8 +34,17 @@ class Begin(Message):
     call_timeout_s: float
 
 
+class Rejoin(Message):
+    """In place of Begin: the new agent hands its connection to the one that holds this job."""
+
+    run_id: str
+    token: str
+    build: str
+    takes_over: bool  # from another launcher
+
+
 class Heartbeat(Message):
-    pass
+    acknowledged: int = 0  # the latest numbered message that has been dealt with
 
 
 class SendFacts(Message):
@@ -33,12 +53,7 @@ class SendFacts(Message):
 
 class Listen(Message):
     addresses: list[str]
-
-
-class Peer(Struct):
-    label: str  # the name it was given in Begin
-    address: str
-    port: int
+    is_lasting: bool = False  # StopListening leaves it open
 
 
 class Dial(Message):
@@ -96,8 +111,22 @@ class PutFile(Message):
 
 
 class TellRanks(Message):
-    job_id: int
-    signal: int  # 0: start
+    """For the user's job. It is sent again after a reconnection, until it is acknowledged."""
+
+    number: int  # counts up from 1
+    order: RankOrder
+
+
+class Release(Message):
+    """Ends the user's job and the agent, which a mere hang-up does not."""
+
+
+class SampleRanks(Message):
+    query: Query
+
+
+class CountLinkDrops(Message):
+    interface: str
 
 
 class LinkLayers(Message):
@@ -140,9 +169,11 @@ Request = (
     | LinkLayers
     | InstallLayer
     | FindPort
+    | SampleRanks
+    | CountLinkDrops
     | EndJobs
 )
-Order = Heartbeat | Spawn | TellRanks | LayerPart  # these get no reply
+Order = Heartbeat | Spawn | TellRanks | Release | LayerPart  # these get no reply
 
 
 class Asked(Message):
@@ -150,7 +181,7 @@ class Asked(Message):
     request: Request
 
 
-ToAgent = Begin | Asked | Order
+ToAgent = Begin | Rejoin | Asked | Order
 
 
 # Agent to launcher
@@ -160,6 +191,14 @@ class FactsReady(Message):
     """Announces the first large message. If only this arrives, large packets are dropped."""
 
     hostname: str
+
+
+Refusal = Literal["no-job", "other-build", "taken-over"]
+
+
+class Rejoined(Message):
+    refusal: Refusal | None = None
+    record: bytes = b""  # for a launcher that takes over: see Hold
 
 
 class Facts(Message):
@@ -218,6 +257,14 @@ class FreePort(Message):
     port: int
 
 
+class Sampled(Message):
+    sample: HostSample
+
+
+class LinkDrops(Message):
+    count: int | None
+
+
 class Done(Message):
     pass
 
@@ -225,10 +272,11 @@ class Done(Message):
 class FromJob(Message):
     job_id: int
     event: JobEvent
+    number: int = 0  # counts up from 1 in the user's job, whose events are kept until acknowledged
 
 
 _TestReply = Listening | Dialled | Speed | Resent | Tried | Copied | ReadAgainReply
-Reply = Facts | _TestReply | Linked | Installed | FreePort | Done
+Reply = Facts | _TestReply | Linked | Installed | FreePort | Sampled | LinkDrops | Done
 
 
 class Answered(Message):
@@ -236,4 +284,4 @@ class Answered(Message):
     reply: Reply
 
 
-FromAgent = Heartbeat | FactsReady | Answered | FromJob
+FromAgent = Heartbeat | Rejoined | FactsReady | Answered | FromJob

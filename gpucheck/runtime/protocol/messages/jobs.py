@@ -36,12 +36,31 @@ def benchmark_program(tasks: list[Task]) -> Program:
     return Program("gpucheck.runtime.rank.benchmark:run", Raw(json.encode(tasks)))
 
 
+class Peer(Struct):
+    label: str  # the name it was given in Begin
+    address: str
+    port: int
+
+
+class Hold(Struct):
+    """How an agent keeps the user's job while no launcher is connected."""
+
+    run_id: str
+    grace_s: float
+    peers: list[Peer]  # a few of the job's other hosts
+    cut_off_s: float  # it gives the job up after so long without the launcher and all of those
+    record: bytes = b""  # what a launcher needs to take the job over; the agent never opens it
+
+
 class CommandOrder(Struct):
     words: list[bytes]
     folder: bytes
-    env: dict[str, str | None]  # None: unset
+    callers_env: list[tuple[bytes, bytes]]  # which need not be text
+    env: dict[str, str | None]  # over that; None: unset
     first_ranks: list[int]  # of each host
     is_under_slurm: bool  # which signals every process of the job itself
+    part_line_wait_s: float  # for the rest of a line, so that ranks do not cut into each other's
+    has_own_env: bool = False  # the host's own values come before the caller's
 
 
 class Job(Message):
@@ -55,6 +74,8 @@ class Job(Message):
     cpus: dict[str, str] = field(default_factory=dict)  # by GPU; its ranks are bound to them
     site_libraries: list[str] = field(default_factory=list)  # NCCL's plugin needs, and MPI has too
 
+    hold: Hold | None = None  # goes with `command`
+
     @property
     def spans_hosts(self) -> bool:
         return len(self.gpus) < self.world_size
@@ -63,7 +84,20 @@ class Job(Message):
 class Signal(Message):
     """For the user's process, from the launcher."""
 
-    number: int  # 0: start it
+    number: int
+
+
+class Start(Message):
+    """Every rank has joined, so the user's process may start."""
+
+
+class Input(Message):
+    """For the standard input of rank 0. It is empty at the end."""
+
+    data: bytes
+
+
+RankOrder = Start | Signal | Input
 
 
 # Rank to launcher, by way of its agent
@@ -125,6 +159,10 @@ class Printed(Message):
     is_stderr: bool
 
 
+class InputTaken(Message):
+    """Rank 0 has room for the next Input."""
+
+
 class Cancelled(Message):
     """Slurm has told the job to end."""
 
@@ -137,9 +175,8 @@ class Ended(Message):
 
 
 SweepEvent = Logging | Transport | Capped | Measured
-RankEvent = (
-    Joined | Step | Failed | Finished | Gone | Printed | Ended | Cancelled | SweepEvent | Reported
-)
+CommandEvent = Printed | InputTaken | Ended | Cancelled
+RankEvent = Joined | Step | Failed | Finished | Gone | CommandEvent | SweepEvent | Reported
 
 
 # Either way between launcher and agent
@@ -173,5 +210,11 @@ class Suspended(Message):
     ranks: list[int]
 
 
-JobEvent = Output | Exited | FromRank | Suspended | FilePart
+class Dropped(Message):
+    """The host had no room left to keep this much of the job's output."""
+
+    size_bytes: int
+
+
+JobEvent = Output | Exited | FromRank | Suspended | Dropped | FilePart
 Heard = RankEvent | Output | FilePart  # what a launch passes on

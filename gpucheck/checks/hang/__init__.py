@@ -1,0 +1,1 @@
+"""Samples of a running job -> whether it moves, and which rank holds it up."""

@@ -1,0 +1,249 @@
+"""Compares the samples of a job over a span of time, to say what each rank has been doing."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from gpucheck.explain import stacks
+from gpucheck.model.ranks import Frame, GpuUse, HostSample, RankSample, RankState, Ras
+from gpucheck.model.units import KIB, MIB
+
+Look = Mapping[str, HostSample]  # of the hosts that answered
+Pace = Literal["moving", "working", "still"]
+
+ON_GPU, WRITING, MOVING_DATA = "computing on its GPU", "writing", "reading or writing"
+
+_BUSY_CPU_SHARE, _BUSY_CHILDREN_SHARE = 0.05, 0.15
+# Below these, it is only a log line, a heartbeat or a monitor reading /proc.
+_OWN_WRITES_BYTES_S, _IO_BYTES_S, _NCCL_TRAFFIC_BYTES_S = KIB, 256 * KIB, 64 * KIB
+_FLUSHED_BYTES_S = MIB
+_RECENT_S = 2.0
+_MOST_LOOKS = 24
+
+
+class _Seen(NamedTuple):
+    host: HostSample
+    rank: RankSample
+
+
+@dataclass
+class Rank:
+    host: str
+    seen: list[_Seen]  # the oldest first
+    job_addresses: Collection[str]
+    has_launched: bool  # a collective in this time, by NCCL's own count
+
+    @property
+    def now(self) -> RankSample:
+        return self.seen[-1].rank
+
+    @property
+    def number(self) -> int | None:
+        return self.now.identity.rank
+
+    @cached_property
+    def frames(self) -> tuple[Frame, ...]:
+        return next((s.rank.stack.frames for s in self.seen[::-1] if s.rank.stack.frames), ())
+
+    @cached_property
+    def natives(self) -> list[tuple[Frame, ...]]:
+        return [s.rank.native.frames for s in self.seen if s.rank.native and s.rank.native.frames]
+
+    @cached_property
+    def gpu(self) -> list[GpuUse]:
+        """Its GPU in each sample."""
+        return [gpu for s in self.seen for gpu in s.host.gpus if gpu.index == self.now.gpu_index]
+
+    @property
+    def may_spin(self) -> bool:
+        """Whether it may wait at full CPU, as CUDA and MPI do."""
+        return self.now.gpu_index is not None or "mpi" in self.now.libraries
+
+    @cached_property
+    def is_busy(self) -> bool:
+        # NCCL's own threads spin too, even while their rank sleeps.
+        counter = "cpu_s" if self.now.gpu_index is None else "main_cpu_s"
+        return self.rate(counter) > _BUSY_CPU_SHARE
+
+    @cached_property
+    def has_exchanged(self) -> bool:
+        least_bytes_s = 0 if self.now.gpu_index is None else _NCCL_TRAFFIC_BYTES_S
+        return self.has_launched or self._traffic_bytes_s(within_job=True) > least_bytes_s
+
+    @cached_property
+    def has_stirred(self) -> bool:
+        """Whether its main thread has been elsewhere, counted or printed. Polling does so too."""
+        read = {s.rank.stack for s in self.seen if s.rank.stack.frames}
+        return len(read) > 1 or self.rate("main_written_bytes") > 0
+
+    @cached_property
+    def work(self) -> str | None:
+        """Say what it has been doing that is neither waiting nor polling."""
+        # A kernel that waits for a peer keeps its GPU busy, but not its memory.
+        if any(gpu.busy_percent and gpu.busy_percent[1] for gpu in self.gpu):
+            return ON_GPU
+        least_bytes_s = 0 if stacks.is_saving(self.frames) else _OWN_WRITES_BYTES_S
+        first, last = self.seen[0].host, self.seen[-1].host
+        is_flushing = last.flushed_bytes - first.flushed_bytes > _FLUSHED_BYTES_S * self.span_s
+        if self.rate("main_written_bytes") > least_bytes_s or (
+            is_flushing and self.now.blocked_in is not None
+        ):
+            return WRITING
+        has_left_a_wait = not all(map(stacks.native_wait, self.natives))
+        is_computing = self.is_busy and (has_left_a_wait or not self.may_spin)
+        # What the helpers of a waiting rank do will not bring the others.
+        if not (stacks.python_wait(self.frames) or (self.natives and not has_left_a_wait)):
+            if max(self.rate("io_bytes"), self._traffic_bytes_s(within_job=False)) > _IO_BYTES_S:
+                return MOVING_DATA
+            if self.rate("children_cpu_s") > _BUSY_CHILDREN_SHARE:
+                return "running other programs"
+        return "computing" if is_computing else None
+
+    @cached_property
+    def wait(self) -> str | None:
+        """Give the call in which it waits for other ranks, if it is known to."""
+        if self.work:
+            return None
+        if call := stacks.python_wait(self.frames):
+            return call
+        if self.natives:
+            return stacks.native_wait(self.natives[-1])
+        is_gpu_busy = any(gpu.busy_percent and gpu.busy_percent[0] for gpu in self.gpu)
+        return "CUDA" if self.is_busy and is_gpu_busy else None
+
+    @property
+    def span_s(self) -> float:
+        return self.seen[-1].host.clock_s - self.seen[0].host.clock_s
+
+    def rate(self, counter: str) -> float:
+        return self._rate([getattr(seen.rank, counter) for seen in self.seen])
+
+    def _traffic_bytes_s(self, *, within_job: bool) -> float:
+        def total(rank: RankSample) -> int:
+            links = (link for link in rank.links if (link.peer in self.job_addresses) == within_job)
+            return sum(link.moved_bytes for link in links)
+
+        return self._rate([total(seen.rank) for seen in self.seen])
+
+    def _rate(self, counts: list[float]) -> float:
+        """Give the greater of the rates over all the time and over its last seconds."""
+        ages_s = [self.seen[-1].host.clock_s - seen.host.clock_s for seen in self.seen]
+        recent = max((i for i, age_s in enumerate(ages_s) if age_s >= _RECENT_S), default=0)
+        rates = ((counts[-1] - counts[i]) / ages_s[i] for i in (0, recent) if ages_s[i])
+        return max(rates, default=0.0)
+
+
+class Activity:
+    """The looks at a job since it was last seen to move."""
+
+    def __init__(self, addresses: Collection[str]) -> None:
+        """`addresses` are those of the job's hosts."""
+        self.looks: list[Look] = []
+        self.ranks: list[Rank] = []  # that the latest look saw
+        self._addresses = addresses
+
+    def add(self, look: Look) -> None:
+        self.looks.append(look)
+        if len(self.looks) > _MOST_LOOKS:
+            del self.looks[1]
+        seen = defaultdict(list)
+        for host, sample in (item for earlier in self.looks for item in earlier.items()):
+            for rank in sample.ranks:
+                seen[host, rank.pid].append(_Seen(sample, rank))
+        counts = [collectives_by_rank(ras) for ras in self.ras_reports]
+        has_launched = len(counts) > 1 and any(
+            0 <= counts[0].get(rank, -1) < count for rank, count in counts[-1].items()
+        )
+        self.ranks = [
+            Rank(host, seen[host, rank.pid], self._addresses, has_launched)
+            for host, sample in look.items()
+            for rank in sample.ranks
+        ]
+        self.ranks.sort(key=lambda rank: rank.number or 0)
+
+    def start_again(self) -> None:
+        """Forget all but the latest look."""
+        *_, latest = self.looks
+        self.looks = []
+        self.add(latest)
+
+    @property
+    def ras_reports(self) -> list[Ras]:
+        return [sample.ras for look in self.looks for sample in look.values() if sample.ras]
+
+    @property
+    def span_s(self) -> float:
+        return max((rank.span_s for rank in self.ranks), default=0.0)
+
+    def wait_of(self, rank: Rank) -> str | None:
+        """An idle rank waits as another does that has its Python stack, so few need be paused."""
+        if rank.wait or rank.work or rank.is_busy:
+            return rank.wait
+        return next((other.wait for other in self._alike(rank) if other.wait), None)
+
+    def place_of(self, rank: Rank) -> str:
+        if rank.frames:
+            return stacks.place(rank.frames, self.wait_of(rank))
+        function = rank.now.kernel_function
+        return "code that could not be read" + f" (the kernel's {function})" * bool(function)
+
+    def pace(self) -> Pace:
+        """A job is "working" if some ranks do work while the others stand still."""
+        # One rank alone may only be polling some service on another of the hosts.
+        exchanging = [rank for rank in self.ranks if rank.has_exchanged]
+        is_exchanging = len(exchanging) > 1 or any(rank.has_launched for rank in exchanging)
+        waiting = [rank for rank in self.ranks if self.wait_of(rank)]
+        stalled = [
+            rank
+            for rank in self.ranks
+            if not (rank.work or rank.has_stirred or (is_exchanging and rank.has_exchanged))
+        ]
+        if self.ranks and not stalled:
+            return "moving"
+        if is_exchanging or any(rank.work for rank in self.ranks):
+            return "working"
+        # A rank that has left its wait was let go by the others.
+        return "working" if any(rank.has_stirred for rank in waiting) else "still"
+
+    def states(self) -> list[RankState]:
+        def state(rank: Rank) -> RankState:
+            doing: Literal["moving", "working", "waiting", "idle", "unknown"] = "idle"
+            if rank.has_exchanged or rank.work:
+                doing = "moving" if rank.has_exchanged else "working"
+            elif self.wait_of(rank):
+                doing = "waiting"
+            elif rank.is_busy or not rank.frames:
+                doing = "unknown"
+            use = rank.gpu[-1].busy_percent if rank.gpu else None
+            return RankState(
+                rank=rank.number,
+                host=rank.host,
+                pid=rank.now.pid,
+                state=rank.now.state,
+                activity=doing,
+                place=self.place_of(rank),
+                cpu_percent=round(100 * rank.rate("cpu_s")),
+                gpu_percent=use[0] if use else None,
+                stack=list(rank.frames),
+                native_stack=list(rank.natives[-1]) if rank.natives else [],
+            )
+
+        return list(map(state, self.ranks))
+
+    def _alike(self, rank: Rank) -> list[Rank]:
+        return [
+            other
+            for other in self.ranks
+            if other.natives and other.frames == rank.frames and not other.is_busy
+        ]
+
+
+def collectives_by_rank(ras: Ras) -> Counter[tuple[str, int]]:
+    """Add up each process's collectives, by its address and pid."""
+    counts: Counter[tuple[str, int]] = Counter()
+    for rank in (rank for ranks in ras.communicators for rank in ranks):
+        if rank.collectives is not None:
+            counts[rank.address, rank.pid] += rank.collectives
+    return counts

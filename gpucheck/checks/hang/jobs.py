@@ -1,0 +1,53 @@
+"""Sorts the ranks that the hosts found into jobs, and picks the one that the user means."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from gpucheck.model.errors import InputError
+from gpucheck.model.hostnames import fold
+from gpucheck.model.ranks import HostSample, RankSample
+from gpucheck.model.units import counted
+
+Job = list[tuple[str, RankSample]]  # each rank with its host
+_MOST_LISTED = 20
+
+
+def choose_job(samples: Mapping[str, HostSample], job_id: str | None) -> Job:
+    """Give no ranks if there is no such job. Refuse if there are several."""
+    jobs = {
+        name: job
+        for name, job in _jobs(samples).items()
+        # Shells and helpers can have a rank's variables too.
+        if any(rank.libraries or rank.gpu_index is not None for _, rank in job)
+        and any(rank.is_selected for _, rank in job)
+        and (job_id in (None, name) or any(job_id in rank.identity.job_ids for _, rank in job))
+    }
+    if len(jobs) > 1:
+        listed = [f"--job {name}: {_describe(job)}" for name, job in jobs.items()]
+        raise InputError(f"{len(jobs)} jobs are running; choose one", *listed[:_MOST_LISTED])
+    return next(iter(jobs.values()), [])
+
+
+def _jobs(samples: Mapping[str, HostSample]) -> dict[str, Job]:
+    named: defaultdict[str, Job] = defaultdict(list)
+    for host, sample in samples.items():
+        for rank in sample.ranks:
+            named[rank.identity.job].append((host, rank))
+    jobs: dict[str, Job] = {}
+    for name, job in named.items():
+        same = next((other for other in jobs if _are_parts(other, jobs[other], name, job)), name)
+        jobs.setdefault(same, []).extend(job)
+    return jobs
+
+
+def _are_parts(name: str, job: Job, other_name: str, other: Job) -> bool:
+    """Whether they are one job, whose hosts know its master by different names."""
+    sizes = {rank.identity.world_size for _, rank in job + other}
+    numbers = [rank.identity.rank for _, rank in job + other]
+    has_one_port = ":" in name and name.rpartition(":")[2] == other_name.rpartition(":")[2]
+    return has_one_port and len(sizes) == 1 and len(set(numbers)) == len(numbers)
+
+
+def _describe(job: Job) -> str:
+    hosts, program = fold(host for host, _ in job), job[0][1].identity.program
+    return f"{program}, {counted(len(job), 'rank')} on {hosts}"

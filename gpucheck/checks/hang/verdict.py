@@ -1,0 +1,146 @@
+"""Says whether a job moves or hangs, and why. docs/hang.md lists the cases in this order."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpucheck.checks.fixes import on_host
+from gpucheck.checks.hang import wording
+from gpucheck.checks.hang.activity import MOVING_DATA, ON_GPU, WRITING, Activity
+from gpucheck.checks.hang.culprit import Culprits
+from gpucheck.checks.hang.wording import are, by_place, hosts_of, numbered
+from gpucheck.explain.stacks import is_saving
+from gpucheck.model.causes import Cause
+from gpucheck.model.facts import Host
+from gpucheck.model.findings import Finding, Status
+from gpucheck.model.units import counted
+from gpucheck.planner.candidates import addresses_of
+
+_MOST_RESENDING_SHOWN = 3
+
+
+class Verdict(NamedTuple):
+    findings: list[Finding]
+    is_hung: bool = False  # it is known that no rank does any work
+    is_saving: bool = False  # but one is in code that saves, which may wait long for its storage
+
+
+def judge(activity: Activity, hosts: Mapping[str, Host], network: list[Finding] | None) -> Verdict:
+    """`network` has the faults of the network between the ranks, if that was tested."""
+    culprits, pace = Culprits(activity, hosts), activity.pace()
+    unread = unread_stacks(activity, hosts)
+    halted = [*culprits.stopped(), *culprits.on_lost_gpus()]
+    if pace != "still":
+        return Verdict([*(halted or _at_work(activity, culprits, pace == "moving")), *unread])
+
+    saves = any(is_saving(rank.frames) and not activity.wait_of(rank) for rank in activity.ranks)
+    if found := halted or [*culprits.blocked(), *culprits.gone()]:
+        return Verdict([*found, *unread], is_hung=True, is_saving=saves and not halted)
+    absent = _absent(activity, hosts)
+    if found := list(culprits.elsewhere()):
+        status: Status = "unknown" if saves else "fail"
+        is_hung = not absent or absent.status == "fail"  # or a rank that is unseen may be at work
+        return Verdict([*(replace(f, status=status) for f in found), *unread], is_hung, saves)
+    if absent:
+        return Verdict([absent, *unread], is_hung=absent.status == "fail")
+    waits = wording.while_others(activity, []).replace(" while", ";", 1)
+    if found := [replace(fault, summary=fault.summary + waits) for fault in network or []]:
+        return Verdict([*found, *unread], is_hung=True)
+    if found := list(culprits.behind_in_nccl()):
+        return Verdict([*found, *unread], is_hung=True)
+    if all(map(activity.wait_of, activity.ranks)):
+        found = list(culprits.in_other_collectives()) or [_all_wait(activity, network)]
+        return Verdict([*found, *unread], is_hung=True)
+    is_idle = not any(rank.is_busy and not rank.wait for rank in activity.ranks)
+    # Where no rank waits, one that so much as prints may be all the progress there is.
+    has_stirred = any(rank.has_stirred or rank.rate("io_bytes") for rank in activity.ranks)
+    return Verdict([_unclear(activity, culprits), *unread], is_idle and not has_stirred, saves)
+
+
+def unread_stacks(activity: Activity, hosts: Mapping[str, Host]) -> list[Finding]:
+    unread = [r for r in activity.ranks if not r.frames and r.now.stack.error != "not-python"]
+    if not unread:
+        return []
+    stack, why, fix = unread[0].now.stack, "py-spy failed", "Ask again"
+    if stack.error == "forbidden":
+        allow = on_host(hosts[unread[0].host], "sudo sysctl kernel.yama.ptrace_scope=0")
+        why = "ptrace is forbidden"
+        fix = f"Run gpucheck as root, give a container --cap-add SYS_PTRACE, or: {allow}"
+    summary = f"the stacks of {counted(len(unread), 'rank')} could not be read, as {why}"
+    return [Finding(Cause.STACKS_UNREAD, "unknown", hosts_of(unread), summary, [stack.detail], fix)]
+
+
+def _at_work(activity: Activity, culprits: Culprits, is_moving: bool) -> list[Finding]:
+    working = [rank for rank in activity.ranks if rank.work and not rank.has_exchanged]
+    if is_moving or not working:
+        size = counted(len(activity.ranks), "rank"), counted(len(hosts_of(activity.ranks)), "host")
+        summary = f"{activity.ranks[0].now.identity.program} is moving, with {' on '.join(size)}"
+        if missing := _missing(activity):
+            summary += f"; {numbered(missing)} could not be found"
+        return [Finding(Cause.JOB_MOVING, "pass", [], summary)]
+    ranks = by_place(working)[-1]
+    what = f"{are(ranks)} {ranks[0].work} in {activity.place_of(ranks[0])}"
+    if ranks[0].work in (ON_GPU, WRITING, MOVING_DATA):
+        return [culprits.finding(Cause.JOB_MOVING, ranks, what, "", status="skip")]
+    fix = f"It may be in a long computation or an endless loop. {culprits.dump(ranks)}"
+    return [culprits.finding(Cause.RANK_STUCK, ranks, what, fix, status="unknown")]
+
+
+def _missing(activity: Activity) -> set[int]:
+    size = max((rank.now.identity.world_size or 0 for rank in activity.ranks), default=0)
+    return set(range(size)) - {rank.number for rank in activity.ranks if rank.number is not None}
+
+
+def _absent(activity: Activity, hosts: Mapping[str, Host]) -> Finding | None:
+    """Give the ranks that no host has. The job's own connections say if their host is cut off."""
+    if not (missing := _missing(activity)):
+        return None
+    look = activity.looks[-1]
+    silent = [name for name in hosts if name not in look]
+    empty = [name for name in look if not look[name].ranks]
+    answering = {address for name in look for address in addresses_of(hosts[name].known)}
+    resending = [
+        f"{wording.named([rank])} gets no answer to what it sends to {link.peer}"
+        for rank in activity.ranks
+        for link in rank.now.links
+        if link.is_resending and link.peer not in answering
+    ]
+    evidence = [*resending[:_MOST_RESENDING_SHOWN], *wording.evidence(activity)]
+    what, others = f"{numbered(missing)} could not be found", wording.while_others(activity, [])
+    is_awaited = any(map(activity.wait_of, activity.ranks))
+    if silent:
+        summary = f"it does not answer, and {what}{others}"
+        fix = f"Check its power and its network: {on_host(hosts[silent[0]], 'uptime')}"
+        status: Status = "fail" if resending else "unknown"
+        return Finding(Cause.HOST_LOST, status, silent, summary, evidence, fix)
+    if not is_awaited:
+        return None
+    fix = "Read the end of their output. If they are on a host that is not listed, list it too"
+    status = "fail" if empty else "unknown"
+    return Finding(Cause.RANK_DIED, status, empty, what + others, evidence, fix)
+
+
+def _all_wait(activity: Activity, network: list[Finding] | None) -> Finding:
+    place = activity.place_of(activity.ranks[0])
+    summary = f"all {counted(len(activity.ranks), 'rank')} wait in {place}"
+    summary += ", and TCP between their hosts works" * (network is not None)
+    fix = (
+        "Their sizes or groups may differ, or RDMA may have failed. Run again with "
+        "TORCH_DISTRIBUTED_DEBUG=DETAIL, and run `gpucheck preflight` once the job has ended"
+    )
+    return Finding(Cause.JOB_TIMEOUT, "fail", [], summary, wording.evidence(activity), fix)
+
+
+def _unclear(activity: Activity, culprits: Culprits) -> Finding:
+    """No rank is known to wait, so the one that is apart from the rest is only a suspect."""
+    most, *others = by_place(activity.ranks)
+    if others and len(ranks := others[-1]) < len(most):
+        what = f"no progress was seen; {are(ranks)} in {activity.place_of(ranks[0])}"
+        return culprits.finding(
+            Cause.RANK_STUCK, ranks, what, culprits.dump(ranks), status="unknown"
+        )
+    summary = f"no progress was seen in {activity.span_s:.0f} s, and no rank is known to wait for "
+    summary += f"another; {are(most)} in {activity.place_of(most[0])}"
+    fix = "If a step takes longer than that, raise --hang-timeout"
+    return Finding(Cause.JOB_TIMEOUT, "unknown", [], summary, wording.evidence(activity), fix)

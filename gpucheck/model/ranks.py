@@ -1,0 +1,126 @@
+"""What is seen of a running job's processes, before any judging."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from gpucheck.model.facts import Gpu
+
+# Why a process gave no stack. "failed" may pass, as the process changes while it is read.
+NoStack = Literal["forbidden", "not-python", "failed"]
+
+
+class Frame(Struct, frozen=True):
+    function: str
+    file: str
+    line: int  # 0 in native code
+
+
+class Stack(Struct, frozen=True):
+    """The stack of a process's main thread, from the innermost frame out."""
+
+    frames: tuple[Frame, ...] = ()
+    counters: int = 0  # a digest of the whole numbers in the user's own frames, such as the step
+    error: NoStack | None = None
+    detail: str = ""
+
+
+class Link(Struct, frozen=True):
+    """All of a rank's TCP connections from one address to another."""
+
+    address: str
+    peer: str
+    moved_bytes: int
+    is_resending: bool  # the peer does not acknowledge what it is sent
+
+
+class Identity(Struct, frozen=True):
+    """What a process's variables say about its place in a job."""
+
+    program: str
+    job: str  # the same on every host
+    rank: int | None = None
+    world_size: int | None = None
+    local_rank: int | None = None
+    local_size: int | None = None
+    job_ids: tuple[str, ...] = ()  # its scheduler's and its launcher's
+
+
+class RankSample(Struct, kw_only=True, frozen=True):
+    """One rank at one moment. The counters run from its start."""
+
+    pid: int
+    identity: Identity
+    is_selected: bool = True  # by --pid and --match
+    libraries: list[str] = field(default_factory=list)  # of torch, mpi, nccl and cuda
+    gpu_index: int | None = None
+    state: str = "sleeping"  # as psutil names it
+    kernel_function: str = ""  # in which its main thread sleeps
+    blocked_in: str | None = None  # likewise, of it or a child that the kernel holds
+    cpu_s: float = 0.0  # of all its threads
+    main_cpu_s: float = 0.0
+    children_cpu_s: float = 0.0
+    io_bytes: int = 0  # read and written, by its children too
+    main_written_bytes: int = 0
+    links: list[Link] = field(default_factory=list)
+    stack: Stack = Stack()
+    native: Stack | None = None
+
+
+class GpuUse(Gpu):
+    # The shares of the time in which a kernel ran, and in which memory was read or written.
+    busy_percent: tuple[int, int] | None = None
+
+
+class RasRank(Struct, frozen=True):
+    address: str
+    pid: int
+    collectives: int | None = None  # launched so far; None: it does not answer
+
+
+class Ras(Struct, frozen=True):
+    """NCCL's own report on the whole job. Before NCCL 2.28.7, it has only remarks."""
+
+    communicators: list[list[RasRank]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+
+class HostSample(Struct, kw_only=True, frozen=True):
+    clock_s: float = 0.0
+    ranks: list[RankSample] = field(default_factory=list)
+    gpus: list[GpuUse] = field(default_factory=list)
+    flushed_bytes: int = 0  # that the kernel has written to any disk
+    ras: Ras | None = None
+    blocked_pid: int | None = None  # the kernel does not answer about it, so no rank was read
+
+
+class Query(Struct, kw_only=True, frozen=True):
+    """Which processes to sample, and how closely."""
+
+    own_job: bool = False  # only what the agent has started
+    pids: list[int] = field(default_factory=list)  # --pid
+    match: str | None = None
+    only: list[int] | None = None  # the ranks that an earlier sample found
+    native: list[int] = field(default_factory=list)  # these are paused to read native stacks
+    asks_ras: bool = False
+
+
+class RankState(Struct, kw_only=True, frozen=True):
+    """A rank in a report."""
+
+    rank: int | None
+    host: str
+    pid: int
+    state: str
+    activity: Literal["moving", "working", "waiting", "idle", "unknown"]
+    place: str
+    cpu_percent: int
+    gpu_percent: int | None
+    stack: list[Frame]
+    native_stack: list[Frame]
+
+
+def is_library(frame: Frame) -> bool:
+    """Whether the frame is Python's own, native, or in an installed package."""
+    marks = ("/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3", "<frozen ")
+    return not frame.line or any(mark in frame.file for mark in marks)

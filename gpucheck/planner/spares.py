@@ -1,0 +1,69 @@
+"""Keeps hosts aside under --spares, and puts one in the place of a host that has failed."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from gpucheck.model.plan import HostPlan, Plan
+
+Members = list[tuple[str, int]]  # each host of a job, with its ranks
+
+
+class Spares:
+    def __init__(self, count: int, listed: int) -> None:
+        self.count, self._wanted_hosts = count, listed - count
+        self.is_choosing = False  # until every host has had its trial, all stay in the plan
+        self.members: Members | None = None  # of the latest launch
+        self.suspects: set[str] = set()
+        self.aside: list[str] = []
+
+    def shape(self, plan: Plan) -> Plan | None:
+        if not self.is_choosing:
+            return plan
+        chosen = with_members(plan, self.members or self._first_members(plan), self.suspects)
+        used = {host.name for host in chosen.hosts} if chosen else set()
+        self.aside = [h.name for h in plan.hosts if h.name not in used | self.suspects]
+        return chosen
+
+    def make_up_for_losses(self, plan: Plan) -> bool:
+        """Whether the job has its full size, whatever was left out."""
+        if not self.is_choosing:
+            return self.count > 0
+        if self.members:
+            return plan.ranks == sum(ranks for _, ranks in self.members)
+        lacking = {exclusion.host for exclusion in plan.excluded}
+        return sum(host.name not in lacking for host in plan.hosts) >= self._wanted_hosts
+
+    def settle(self, plan: Plan) -> Members | None:
+        """Remember the job's hosts for its restart."""
+        self.members = [(host.name, host.ranks) for host in plan.hosts] if self.count else None
+        return self.members
+
+    def _first_members(self, plan: Plan) -> Members:
+        """Take the first hosts, but those with nothing left out before the rest."""
+        lacking = {exclusion.host for exclusion in plan.excluded}
+        by_merit = sorted(plan.hosts, key=lambda host: host.name in lacking)
+        chosen = {host.name for host in by_merit[: self._wanted_hosts]}
+        return [(host.name, host.ranks) for host in plan.hosts if host.name in chosen]
+
+
+def with_members(plan: Plan, members: Members, suspects: Collection[str]) -> Plan | None:
+    """Give each member its old ranks. A suspect stays only if there is no other spare for it."""
+    offered, own = {host.name: host for host in plan.hosts}, dict(members)
+    spares = sorted((name for name in offered if name not in own), key=suspects.__contains__)
+    hosts = []
+    for name, ranks in members:
+        cleared = [spare for spare in spares if spare not in suspects]
+        order = [*cleared, name, *spares] if name in suspects else [name, *spares]
+        fitting = (other for other in order if other in offered and offered[other].ranks >= ranks)
+        if (chosen := next(fitting, name)) in offered:
+            hosts.append(_with_ranks(offered[chosen], ranks))
+            spares = [spare for spare in spares if spare != chosen]
+    if not hosts:
+        return None
+    uniform_gpus = min(len(set(host.gpus)) for host in hosts)
+    return replace(plan, hosts=hosts, ranks=sum(h.ranks for h in hosts), uniform_gpus=uniform_gpus)
+
+
+def _with_ranks(host: HostPlan, most: int) -> HostPlan:
+    return replace(host, ranks=min(host.ranks, most), gpus=host.gpus[:most])

@@ -1,0 +1,157 @@
+"""Picks the ranks out of a host's processes: not their launchers, wrappers or helpers."""
+
+import contextlib
+import os
+import re
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from gpucheck.model.ranks import Identity, Query
+from gpucheck.probes.host import sees_all_pids
+from gpucheck.probes.ranks.identity import identify
+from gpucheck.probes.sysfs import read_text
+
+_LIBRARIES = {"torch": "/libtorch", "mpi": "/libmpi", "nccl": "/libnccl", "cuda": "/libcuda.so"}
+_OURS = re.compile(r"gpucheck(\.runtime\.(agent.*|rank\.shim))?|py-spy")
+
+
+@dataclass(eq=False)
+class Process:
+    pid: int
+    parent: "Process | None" = None
+    children: list["Process"] = field(default_factory=list)
+    identity: Identity | None = None  # None: it was not read, or is one of gpucheck's own
+    env: Mapping[str, str] = field(default_factory=dict)
+    is_named: bool = False  # by --pid and --match
+    gpu_index: int | None = None
+
+    def lineage(self) -> Iterator["Process"]:
+        """Yield this process, and then its ancestors."""
+        process: Process | None = self
+        while process:
+            yield process
+            process = process.parent
+
+    def descendants(self) -> Iterator["Process"]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
+    @property
+    def is_selected(self) -> bool:
+        """Whether --pid and --match name it, or the launcher that started it."""
+        return any(process.is_named for process in self.lineage())
+
+    @cached_property
+    def libraries(self) -> list[str]:
+        mapped = read_text(Path(f"/proc/{self.pid}/maps"))
+        return [name for name, mark in _LIBRARIES.items() if mark in mapped]
+
+
+def find_ranks(
+    query: Query, gpu_holders: Mapping[int, int], on_read: Callable[[int], None]
+) -> list[Process]:
+    """`gpu_holders` gives a GPU by pid. `on_read` is told each pid, since a read may block."""
+    processes = _process_tree()
+    wanted = list(processes[os.getpid()].descendants() if query.own_job else processes.values())
+    if not sees_all_pids():  # containers that share their processes are each a host of their own
+        ours = _target(os.getpid(), "ns/net")
+        wanted = [process for process in wanted if _target(process.pid, "ns/net") == ours]
+    for process in wanted:
+        on_read(process.pid)
+        process.gpu_index = gpu_holders.get(process.pid)
+        with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
+            _read(process, query)
+    ranks = choose_ranks([process for process in wanted if process.identity], query)
+    return [rank for rank in ranks if query.only is None or rank.pid in query.only]
+
+
+def choose_ranks(processes: list[Process], query: Query) -> list[Process]:
+    is_narrowed = bool(query.pids or query.match)
+    alike = defaultdict(list)
+    for process in processes:
+        assert process.identity is not None
+        if process.identity.rank is not None:
+            if not _is_launcher(process):
+                alike[process.identity.job, _place(process)].append(process)
+        elif process.gpu_index is not None or (
+            is_narrowed and process.is_selected and _is_worker(process)
+        ):
+            alike[process.identity.job, (process.pid,)].append(process)
+    return [rank for group in alike.values() for rank in _ranks_among(group)]
+
+
+def _ranks_among(group: list[Process]) -> list[Process]:
+    """Of processes with the same variables, give the one that does the work."""
+    holders = {process.gpu_index: process for process in group if process.gpu_index is not None}
+    if len(holders) > 1:  # one task has started a worker for each GPU
+        for process in holders.values():
+            assert process.identity is not None
+            program, job_ids = process.identity.program, process.identity.job_ids
+            process.identity = Identity(program, process.identity.job, job_ids=job_ids)
+        return list(holders.values())
+
+    def merit(process: Process) -> tuple[bool, bool, bool, int]:
+        is_python = "python" in _target(process.pid, "exe")
+        depth = len(list(process.lineage()))
+        return process.gpu_index is not None, bool(process.libraries), is_python, -depth
+
+    return [max(group, key=merit)]
+
+
+def _is_launcher(process: Process) -> bool:
+    """Whether it has a task's variables only to start ranks of its own, as torchrun under srun."""
+    started = {_place(child) for child in process.descendants() if child.identity}
+    others = {place for place in started if place[0] is not None} - {_place(process)}
+    return process.gpu_index is None and bool(others)
+
+
+def _is_worker(process: Process) -> bool:
+    """Whether a process without a rank's number is a rank, and neither a launcher nor a fork."""
+    assert process.identity is not None
+    started = [child.identity for child in process.descendants() if child.identity]
+    is_a_fork = process.parent is not None and process.parent.identity == process.identity
+    has_rank = any(up.identity and up.identity.rank is not None for up in process.lineage())
+    has_ranks = any(identity.rank is not None for identity in started)
+    return bool(process.libraries) and not (is_a_fork or has_rank or has_ranks)
+
+
+def _place(process: Process) -> tuple[int | None, ...]:
+    identity = process.identity
+    assert identity is not None
+    return identity.rank, identity.world_size, identity.local_rank
+
+
+def _read(process: Process, query: Query) -> None:
+    live = psutil.Process(process.pid)
+    if not (words := live.cmdline()):  # the kernel's own, or one that has exited
+        return
+    process.env = live.environ()
+    identity = identify(words, process.env, socket.gethostname())
+    if not _OURS.fullmatch(identity.program):
+        process.identity = identity
+        is_matched = not query.match or query.match in " ".join(words)
+        process.is_named = is_matched and (not query.pids or process.pid in query.pids)
+
+
+def _target(pid: int, link: str) -> str:
+    with contextlib.suppress(OSError):  # it has ended, or is another user's
+        return Path(f"/proc/{pid}/{link}").readlink().name
+    return ""
+
+
+def _process_tree() -> dict[int, Process]:
+    """Link each process to its parent. Unlike its variables, its stat file never blocks."""
+    processes = {pid: Process(pid) for pid in psutil.pids()}
+    for process in processes.values():
+        after_name = read_text(Path(f"/proc/{process.pid}/stat")).rpartition(")")[2].split()
+        if after_name and (parent := processes.get(int(after_name[1]))):
+            process.parent = parent
+            parent.children.append(process)
+    return processes

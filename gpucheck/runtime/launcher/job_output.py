@@ -1,0 +1,71 @@
+"""Writes the output of the user's job: to gpucheck's own streams, and to a file for each rank."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from io import FileIO
+from pathlib import Path
+from typing import Protocol
+
+_STREAMS = ("standard output", "standard error")
+
+
+class Write(Protocol):
+    def __call__(self, data: bytes, *, is_stderr: bool) -> None: ...
+
+
+class JobOutput:
+    def __init__(
+        self,
+        write: Write,
+        on_error: Callable[[str, OSError], None],
+        log_folder: Path | None,
+        *,
+        tags: bool,
+        is_one_stream: bool,
+    ) -> None:
+        """`on_error` is told what could not be written. The job goes on."""
+        self.blocked_since: float | None = None
+        self._write, self._on_error, self._log_folder = write, on_error, log_folder
+        self._tags, self._is_one_stream = tags, is_one_stream
+        self._open_lines: dict[bool, tuple[int, bool]] = {}  # the writer of each unfinished line
+        self._logs: dict[int, FileIO] = {}
+
+    def add(self, rank: int, data: bytes, *, is_stderr: bool) -> None:
+        self.blocked_since = time.monotonic()
+        if self._log_folder:
+            try:
+                self._log(self._log_folder, rank, data)
+            except OSError as error:
+                self._on_error(f"log in {self._log_folder}", error)
+        try:
+            self._write(self._as_own_lines(rank, data, is_stderr), is_stderr=is_stderr)
+        except OSError as error:
+            self._on_error(_STREAMS[is_stderr], error)
+        self.blocked_since = None
+
+    def close(self) -> None:
+        for log in self._logs.values():
+            with contextlib.suppress(OSError):
+                log.close()
+
+    def _as_own_lines(self, rank: int, data: bytes, is_stderr: bool) -> bytes:
+        """End another rank's unfinished line first, and tag each line if asked to."""
+        stream = is_stderr or self._is_one_stream
+        writer = self._open_lines.pop(stream, None)
+        if not data.endswith(b"\n"):
+            self._open_lines[stream] = rank, is_stderr
+        goes_on = writer == (rank, is_stderr)
+        if self._tags:
+            tag = b"[rank%d]: " % rank
+            first, *rest = data.splitlines(keepends=True)
+            data = tag.join([first if goes_on else tag + first, *rest])
+        return b"\n" + data if writer and not goes_on else data
+
+    def _log(self, folder: Path, rank: int, data: bytes) -> None:
+        if rank not in self._logs:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._logs[rank] = FileIO(folder / f"rank{rank}.log", "a")
+        while data:
+            data = data[os.write(self._logs[rank].fileno(), data) :]

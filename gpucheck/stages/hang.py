@@ -1,0 +1,98 @@
+"""The stage that samples a running job until it is seen to move, or can be judged as stuck."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpucheck.checks.fixes import on_host
+from gpucheck.checks.hang.activity import Activity, Look
+from gpucheck.checks.hang.verdict import Verdict, judge
+from gpucheck.checks.hang.wording import by_place
+from gpucheck.model.causes import Cause
+from gpucheck.model.findings import Finding
+from gpucheck.model.network import Endpoint
+from gpucheck.model.ranks import Query
+from gpucheck.planner.candidates import addresses_of, holds, shared_addresses
+from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.runtime.protocol import messages
+from gpucheck.stages.network import retest_network
+
+_PERIOD_S, _BEFORE_A_CLOSE_LOOK_S = 0.5, 1.5
+_REPLY_TIMEOUT_S = 60.0  # a backstop: each step on the host has its own deadline
+_MOST_PLACES_PAUSED = 4
+
+
+class Observer:
+    def __init__(self, cluster: Cluster, queries: dict[str, Query]) -> None:
+        """`queries` has each of the job's hosts."""
+        self._cluster, self._queries = cluster, queries
+        hosts = [cluster.by_name[name] for name in queries if cluster.by_name[name].facts]
+        self.activity = Activity({ip for host in hosts for ip in addresses_of(host.known)})
+
+    def look(self) -> None:
+        self.activity.add(sample(self._cluster, self._queries))
+
+    def investigate(self, for_s: float, pause: Callable[[float], object] = time.sleep) -> Verdict:
+        """Go on from the looks so far for `for_s`, or until the job moves."""
+        started, activity, network = time.monotonic(), self.activity, None
+
+        def watch_until(until_s: float) -> bool:
+            while activity.pace() != "moving" and time.monotonic() < started + until_s:
+                pause(_PERIOD_S)
+                self.look()
+            return activity.pace() == "still"
+
+        if watch_until(_BEFORE_A_CLOSE_LOOK_S):
+            self._look_closely()
+            if activity.pace() == "still" and all(
+                activity.wait_of(rank) or not rank.frames for rank in activity.ranks
+            ):
+                network = self._test_network()
+        if watch_until(for_s):
+            self._look_closely()
+        hosts = {name: self._cluster.by_name[name] for name in self._queries}
+        return judge(activity, hosts, network)
+
+    def _look_closely(self) -> None:
+        """Add NCCL's report and native stacks: of each rank that spins, and one in each place."""
+        ranks, pids = self.activity.ranks, defaultdict(list)
+        unread = [group[0] for group in by_place(ranks) if not any(r.natives for r in group)]
+        for rank in [*unread[:_MOST_PLACES_PAUSED], *(rank for rank in ranks if rank.is_busy)]:
+            pids[rank.host].append(rank.now.pid)
+        asked = next((rank.host for rank in ranks if rank.now.state != "stopped"), None)
+        queries = {
+            name: replace(query, native=pids[name], asks_ras=name == asked)
+            for name, query in self._queries.items()
+        }
+        self.activity.add(sample(self._cluster, queries))
+
+    def _test_network(self) -> list[Finding] | None:
+        """Test the network that the job's own connections use. Give None if they show none."""
+        cluster, used = self._cluster, defaultdict[str, Counter[str]](Counter)
+        shared = shared_addresses(cluster.hosts)
+        for rank in self.activity.ranks:
+            for link in rank.now.links:
+                if link.peer in rank.job_addresses and link.address not in {link.peer, *shared}:
+                    used[rank.host][link.address] += 1
+        endpoints, down = {}, []
+        for name, addresses in used.items():
+            host, address = cluster.by_name[name], addresses.most_common(1)[0][0]
+            nic = next((nic for nic in host.known.nics if holds(nic, address)), None)
+            if nic and nic.running:
+                endpoints[name] = Endpoint(nic.name.partition(":")[0], address)
+            else:
+                what = f"{nic.name} is down" if nic else "no interface has that address now"
+                summary, fix = f"the job uses {address}, and {what}", on_host(host, "ip addr")
+                fix = f"Check the cable, the switch port and the interface: {fix}"
+                down.append(Finding(Cause.NETWORK_UNREACHABLE, "fail", [name], summary, [], fix))
+        if down or len(endpoints) < 2:
+            return down or None
+        return retest_network(cluster, "the job's network", endpoints)
+
+
+def sample(cluster: Cluster, queries: dict[str, Query]) -> Look:
+    requests = {name: messages.SampleRanks(query) for name, query in queries.items()}
+    replies = cluster.ask(requests, messages.Sampled, _REPLY_TIMEOUT_S)
+    return {name: replies[name].sample for name in queries if name in replies}

@@ -1,0 +1,174 @@
+"""The stage that runs the user's command once on a plan, and says how that went."""
+
+import os
+from collections.abc import Callable
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from gpucheck.checks.job import command as checks
+from gpucheck.model.findings import Finding
+from gpucheck.model.options import Options
+from gpucheck.model.plan import Plan
+from gpucheck.model.run_request import RunRequest
+from gpucheck.planner.mpirun import may_use_rdma
+from gpucheck.planner.spares import Members
+from gpucheck.runtime.launcher import job_signals
+from gpucheck.runtime.launcher.cluster import Cluster, allow_open_files
+from gpucheck.runtime.launcher.command_launch import CommandLaunch
+from gpucheck.runtime.launcher.job_input import JobInput
+from gpucheck.runtime.launcher.job_output import JobOutput
+from gpucheck.runtime.launcher.launch import follow, run_together
+from gpucheck.runtime.protocol import messages
+from gpucheck.stages.progress import Progress
+from gpucheck.stages.watch.threads import Watches
+
+# On a terminal a prompt must show at once. Elsewhere, whole lines matter more.
+_PART_LINE_ON_A_TERMINAL_S, _PART_LINE_S = 0.2, 5.0
+
+
+class Attempt(msgspec.Struct, kw_only=True, frozen=True):
+    """All that a launcher needs to run the job. Each agent keeps it, for one that takes over."""
+
+    request: RunRequest
+    options: Options  # without `env`, which need not be text
+    options_env: list[tuple[bytes, bytes]]
+    plan: Plan
+    restarts: int
+    members: Members | None  # under --spares
+    peers: list[messages.Peer] = []
+    port: int | None = None
+
+    def full_options(self) -> Options:
+        env = {os.fsdecode(name): os.fsdecode(value) for name, value in self.options_env}
+        return replace(self.options, env=env)
+
+
+def new_attempt(
+    cluster: Cluster,
+    plan: Plan,
+    request: RunRequest,
+    options: Options,
+    restarts: int,
+    members: Members | None,
+) -> Attempt:
+    """Find a port for the job, and have each host listen for peers that ask if it is there."""
+    first, timeout_s = plan.hosts[0].name, options.timeout_s
+    ports = cluster.ask({first: messages.FindPort()}, messages.FreePort, timeout_s)
+    hosts = plan.hosts if plan.hosts[1:] else []
+    listens = {host.name: messages.Listen([host.address], is_lasting=True) for host in hosts}
+    replies = cluster.ask(listens, messages.Listening, timeout_s).values()
+    listening = {address: port for reply in replies for address, port in reply.ports.items()}
+    return Attempt(
+        request=request,
+        options=replace(options, env={}),
+        options_env=[
+            (os.fsencode(name), os.fsencode(value)) for name, value in options.env.items()
+        ],
+        plan=plan,
+        restarts=restarts,
+        members=members,
+        peers=[
+            messages.Peer(cluster.label(host.name), host.address, listening.get(host.address, 0))
+            for host in hosts
+        ],
+        port=ports[first].port if ports else None,
+    )
+
+
+class UsersJob:
+    def __init__(
+        self,
+        cluster: Cluster,
+        attempt: Attempt,
+        progress: Progress,
+        on_lost_output: Callable[[str, OSError], None],
+    ) -> None:
+        self._cluster, self._attempt, self._progress = cluster, attempt, progress
+        self._on_lost_output = on_lost_output
+        request, options = attempt.request, attempt.full_options()
+        record = msgspec.json.encode(attempt)
+        hold = messages.Hold(
+            request.run_id, request.grace_s, attempt.peers, options.timeout_s, record
+        )
+        self.launch = CommandLaunch(
+            cluster, attempt.plan, self._order(), hold, options, self._heard, self._heard_from
+        )
+        folder = request.log_folder and Path(os.fsdecode(request.log_folder))
+        self._input = JobInput(progress.input_descriptor)
+        self._output = JobOutput(
+            progress.printed,
+            self._lose_output,
+            folder / f"attempt{attempt.restarts}" if folder else None,
+            tags=request.tags_output,
+            is_one_stream=progress.has_one_stream,
+        )
+        self.watches = Watches(
+            cluster, self.launch, request.hang_timeout_s, (self._input, self._output), progress
+        )
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What was noticed while it ran, but for why it ended."""
+        return [*self.watches.findings, *checks.output_dropped(self.launch.dropped_bytes)]
+
+    def run(self, *, is_running: bool = False, stops: bool = False) -> None:
+        """Start the job, or follow one that `is_running`, until it has finished or failed."""
+        cluster, launch = self._cluster, self.launch
+        if self._attempt.request.log_folder:
+            allow_open_files(launch.plan.ranks)
+        with job_signals.passed_on(launch), self.watches:
+            if not is_running:
+                run_together(cluster, [launch], "starting the job")
+            else:
+                launch.take_as_started()
+                if stops:
+                    job_signals.end(launch)
+                follow(cluster, [launch])
+                if not launch.finished:
+                    launch.keep_and_explain_output()
+        if launch.has_started and not cluster.was_taken_over:
+            if not launch.finished:
+                cluster.lose_patience()
+            self.watches.hardware.read()  # an Xid may have come with the failure
+
+    def _order(self) -> messages.CommandOrder:
+        attempt, request, plan = self._attempt, self._attempt.request, self._attempt.plan
+        env: dict[str, str | None] = {
+            "MASTER_ADDR": plan.hosts[0].address,
+            "MASTER_PORT": str(attempt.port) if attempt.port else None,
+            "TORCHELASTIC_RUN_ID": request.run_id,
+            "TORCHELASTIC_RESTART_COUNT": str(attempt.restarts),
+            "TORCHELASTIC_MAX_RESTARTS": str(request.max_restarts),
+        }
+        if may_use_rdma(plan, self._cluster.by_name):  # the site's choice of transport is in these
+            env["OMPI_MCA_mca_base_param_files"] = None
+        is_shown = os.isatty(1) or os.isatty(2)
+        return messages.CommandOrder(
+            words=request.words,
+            folder=request.folder,
+            callers_env=request.env,
+            env=env,
+            first_ranks=[0, *accumulate(host.ranks for host in plan.hosts[:-1])],
+            is_under_slurm=bool(attempt.options.allocation),
+            part_line_wait_s=_PART_LINE_ON_A_TERMINAL_S if is_shown else _PART_LINE_S,
+            has_own_env=bool(attempt.options.join),
+        )
+
+    def _heard(self, event: messages.Heard) -> None:
+        if isinstance(event, messages.Output) and self.launch.has_started:
+            self._progress.output(event.line)
+
+    def _heard_from(self, rank: int, event: messages.RankEvent) -> None:
+        if isinstance(event, messages.Printed):
+            self._output.add(rank, event.data, is_stderr=event.is_stderr)
+        elif isinstance(event, messages.InputTaken):
+            self._input.taken()
+
+    def _lose_output(self, what: str, error: OSError) -> None:
+        self._on_lost_output(what, error)
+        # A full disk is no reason to end the job. A reader that has gone is, as in `| head`.
+        if isinstance(error, BrokenPipeError):
+            job_signals.end(self.launch)

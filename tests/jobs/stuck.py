@@ -1,0 +1,80 @@
+"""A torch job in which rank 5 has the fault that the file argv[1] names, until that file changes.
+
+One start serves every fault, since importing torch eight times takes most of a test's time.
+"""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+ORDER = Path(sys.argv[1])
+FAULTS = ["", "loader", "skip", "other", "save", "slow", "end"]
+
+
+def wait_for_next_order(fault):
+    while ORDER.read_text() == fault:
+        time.sleep(0.2)
+
+
+def load_batch(fault):
+    time.sleep(0.3 if fault == "slow" else 0.02)
+    if fault == "loader":
+        wait_for_next_order(fault)
+    return torch.ones(1024)
+
+
+def save_checkpoint():
+    with ORDER.with_name("checkpoint").open("wb", buffering=0) as file:
+        while ORDER.read_text() == "save":
+            file.write(bytes(100_000))
+            time.sleep(0.3)
+
+
+def make_up_for(fault, collective):
+    """Once the fault is over, another thread joins the collective that this rank missed."""
+    thread = threading.Thread(target=lambda: (wait_for_next_order(fault), collective()))
+    thread.start()
+    return thread
+
+
+def step(rank, fault, side):
+    batch, helper = load_batch(fault if rank == 5 else ""), None
+    if fault == "save" and rank == 0:
+        save_checkpoint()
+    if fault == "other" and rank != 5:
+        helper = make_up_for(fault, lambda: dist.broadcast(torch.ones(1), 0, group=side))
+    if fault == "other" and rank == 5:
+        dist.broadcast(torch.ones(1), 0, group=side)
+    if fault == "skip" and rank == 5:
+        helper = make_up_for(fault, lambda: dist.all_reduce(batch))
+    else:
+        dist.all_reduce(batch)
+    if helper and fault == "other":
+        helper.join()
+    dist.barrier(group=side)
+    if helper:
+        helper.join()
+    return int(batch[0])
+
+
+def main():
+    dist.init_process_group("gloo")
+    rank, side, steps, total = dist.get_rank(), dist.new_group(), 0, 0
+    while True:
+        chosen = torch.tensor([FAULTS.index(ORDER.read_text()) if rank == 0 else 0])
+        dist.broadcast(chosen, 0)
+        if (fault := FAULTS[int(chosen)]) == "end":
+            break
+        if rank == 0:
+            ORDER.with_name("doing").write_text(f"{fault} {steps}")
+        steps, total = steps + 1, total + step(rank, fault, side)
+    print(f"mean {total / steps} after {os.environ.get('TORCHELASTIC_RESTART_COUNT')} restarts")
+    dist.destroy_process_group()
+
+
+main()
