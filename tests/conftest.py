@@ -7,7 +7,14 @@ import pytest
 from tests.lab.cluster import Lab
 
 INSIDE_LAB = "LAB_HOSTS" in os.environ
-LONGEST_WAITS = ("test_training.py", "test_sites.py", "test_modes.py", "test_faults.py")
+LONGEST_WAITS = (
+    "test_hangs.py",
+    "test_long_jobs.py",
+    "test_training.py",
+    "test_sites.py",
+    "test_modes.py",
+    "test_faults.py",
+)
 LABS = pytest.StashKey()
 
 if not INSIDE_LAB:  # every lab test would pay for these imports

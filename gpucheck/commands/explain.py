@@ -4,15 +4,16 @@ import os
 from collections.abc import Iterable
 
 from gpucheck.explain import verdict
+from gpucheck.explain.flight_recorder import explain_dumps
 from gpucheck.inputs.logs import scan_logs
 from gpucheck.model.findings import overall_status
 from gpucheck.model.report import Report, exit_code_for
 
 
 def explain(logs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Report:
-    """Find the root cause in one job's logs. Each is a file, a .gz file or a folder."""
+    """Find the root cause in one job's logs or flight-recorder dumps: files, .gz or folders."""
     paths = [logs] if isinstance(logs, str | os.PathLike) else logs
-    scanner, unread = scan_logs([os.fspath(path) for path in paths])
-    findings = verdict.explain(scanner) + unread
+    scanner, dumps, unread = scan_logs([os.fspath(path) for path in paths])
+    findings = verdict.explain(scanner) + explain_dumps(dumps) + unread
     report = Report(command="explain", findings=findings)
     return report.concluded(exit_code_for(overall_status(findings)))

@@ -48,10 +48,14 @@ def is_saving(frames: Sequence[Frame]) -> bool:
 
 def place(frames: Sequence[Frame], call: str | None = None) -> str:
     """Give a place as "`load_batch` (data.py:88)". The line is in the user's own code."""
-    own = next((depth for depth, frame in enumerate(frames) if not is_library(frame)), 0)
+    own = _users_depth(frames)
     is_unnamed = own and frames[own].function in _NO_NAME_OF_ITS_OWN
     name = call or _last_part(frames[own - 1 if is_unnamed else own].function)
     return f"`{name}` ({_line(frames[own])})"
+
+
+def users_line(frames: Sequence[Frame]) -> str:
+    return _line(frames[_users_depth(frames)])
 
 
 def outline(frames: Sequence[Frame], most: int) -> str:
@@ -59,6 +63,10 @@ def outline(frames: Sequence[Frame], most: int) -> str:
     named = [frame for frame in frames if not _PLUMBING.search(frame.function)]
     shown = (f"{frame.function[:60]} ({_line(frame)})" for frame in named[:most])
     return " < ".join([*shown, *["..."] * (len(named) > most)])
+
+
+def _users_depth(frames: Sequence[Frame]) -> int:
+    return next((depth for depth, frame in enumerate(frames) if not is_library(frame)), 0)
 
 
 def _line(frame: Frame) -> str:

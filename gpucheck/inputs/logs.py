@@ -8,7 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
+from gpucheck.explain.flight_recorder import Dump
 from gpucheck.explain.scanner import Scanner
+from gpucheck.inputs.flight_dumps import DumpError, is_dump, is_pickle, load_dump
 from gpucheck.model.causes import Cause
 from gpucheck.model.errors import InputError
 from gpucheck.model.findings import Finding, Status
@@ -26,12 +28,15 @@ class _NoLogError(Exception):
     pass
 
 
-def scan_logs(logs: Sequence[str]) -> tuple[Scanner, list[Finding]]:
-    """Give what the logs hold, and a finding for each file that was not read."""
+def scan_logs(logs: Sequence[str]) -> tuple[Scanner, dict[int, Dump], list[Finding]]:
+    """Give what the logs hold, the dumps by rank, and a finding for each file that was not read."""
     scanner, unread = Scanner(), []
+    dumps: dict[int, Dump] = {}
     for name in dict.fromkeys(file for log in logs for file in _files_of(log)):
         try:
-            _scan(scanner, name)
+            _scan(scanner, dumps, name)
+        except DumpError as error:
+            unread.append(_unread(name, str(error), "unknown"))
         except _NoLogError as error:
             # A folder may hold checkpoints and cores, but what was named was meant to be read.
             why, may_hold_one = error.args
@@ -40,11 +45,11 @@ def scan_logs(logs: Sequence[str]) -> tuple[Scanner, list[Finding]]:
         except (OSError, EOFError, zlib.error) as error:
             why = f"could not be read to its end: {getattr(error, 'strerror', None) or error}"
             unread.append(_unread(name, why, "unknown"))
-    if not scanner.last_lines and not scanner.sightings:
+    if not scanner.last_lines and not scanner.sightings and not dumps:
         raise InputError(
             *[finding.summary for finding in unread[:20]] or ["there is no log to explain"]
         )
-    return scanner, unread
+    return scanner, dumps, unread
 
 
 def _files_of(log: str) -> Iterator[str]:
@@ -66,13 +71,20 @@ def _files_of(log: str) -> Iterator[str]:
                 yield str(path)
 
 
-def _scan(scanner: Scanner, name: str) -> None:
+def _scan(scanner: Scanner, dumps: dict[int, Dump], name: str) -> None:
     with _open(name) as file:
         chunks = _chunks(file)
         first = next((chunk for chunk in chunks if chunk.strip(b"\0 \t\r\n")), b"")
         sample = first.replace(b"\0", b"")[:_SAMPLE_BYTES].decode(errors="replace")
         if not sample:
             raise _NoLogError(_EMPTY, False)
+        if is_dump(first):
+            rank, dump = load_dump(name, chain([first], chunks))
+            if dumps.setdefault(rank, dump) is not dump:
+                raise DumpError(f"is a second dump of rank {rank}; give one run's dumps at a time")
+            return
+        if is_pickle(first):
+            raise _NoLogError("is a pickle, and no flight-recorder dump", False)
         if first.startswith(_COMPRESSED):
             raise _NoLogError("is compressed, and only a file named .gz is unpacked", True)
         if len(sample.translate(_CONTROLS)) < (1 - _MOST_UNREADABLE_SHARE) * len(sample):

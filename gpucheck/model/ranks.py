@@ -91,6 +91,7 @@ class HostSample(Struct, kw_only=True, frozen=True):
     gpus: list[GpuUse] = field(default_factory=list)
     flushed_bytes: int = 0  # that the kernel has written to any disk
     ras: Ras | None = None
+    closed: dict[int, str] = field(default_factory=dict)  # the states of Pythons we may not read
     blocked_pid: int | None = None  # the kernel does not answer about it, so no rank was read
 
 

@@ -2,7 +2,9 @@
 
 import re
 import time
+from collections.abc import Iterable
 from decimal import Decimal
+from itertools import groupby
 
 from gpucheck.model.errors import InputError
 
@@ -11,6 +13,7 @@ MIB = 1024 * KIB
 GIB = 1024 * MIB
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) ?(?:([KMG])I?)?B?", re.I)
+_MOST_RANGES = 8
 _UNIT_BYTES = {"G": GIB, "M": MIB, "K": KIB}
 
 
@@ -31,6 +34,15 @@ def format_size(size_bytes: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def numbered(numbers: Iterable[int], noun: str = "rank") -> str:
+    """Give "rank 5", or "ranks 0-3, 6"."""
+    ordered = sorted(set(numbers))
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0])]
+    ranges = [str(run[0]) + f"-{run[-1]}" * (len(run) > 1) for run in runs]
+    listed = ", ".join(ranges[:_MOST_RANGES] + ["..."] * (len(ranges) > _MOST_RANGES))
+    return f"{noun}{'s' * (len(ordered) > 1)} {listed}"
 
 
 def utc_time(unix_s: float) -> str:

@@ -51,14 +51,21 @@ def with_members(plan: Plan, members: Members, suspects: Collection[str]) -> Pla
     """Give each member its old ranks. A suspect stays only if there is no other spare for it."""
     offered, own = {host.name: host for host in plan.hosts}, dict(members)
     spares = sorted((name for name in offered if name not in own), key=suspects.__contains__)
-    hosts = []
-    for name, ranks in members:
-        cleared = [spare for spare in spares if spare not in suspects]
-        order = [*cleared, name, *spares] if name in suspects else [name, *spares]
-        fitting = (other for other in order if other in offered and offered[other].ranks >= ranks)
-        if (chosen := next(fitting, name)) in offered:
-            hosts.append(_with_ranks(offered[chosen], ranks))
-            spares = [spare for spare in spares if spare != chosen]
+    replacements = {}
+
+    def fits(name: str, ranks: int) -> bool:
+        return name in offered and offered[name].ranks >= ranks
+
+    # Those that cannot run come first, since a suspect can stay.
+    for name, ranks in sorted(members, key=lambda member: fits(*member)):
+        wanted = [spare for spare in spares if fits(spare, ranks)]
+        if fits(name, ranks):
+            wanted = [spare for spare in wanted if name in suspects and spare not in suspects]
+        if wanted:
+            replacements[name] = wanted[0]
+            spares.remove(wanted[0])
+    chosen = ((replacements.get(name, name), ranks) for name, ranks in members)
+    hosts = [_with_ranks(offered[name], ranks) for name, ranks in chosen if name in offered]
     if not hosts:
         return None
     uniform_gpus = min(len(set(host.gpus)) for host in hosts)

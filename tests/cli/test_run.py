@@ -1,15 +1,16 @@
 """gpucheck run on this host, with two ranks."""
 
+import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 from gpucheck.inputs.program import mpirun_for
 from tests import running
+from tests.lab.jobs import wait_until
 from tests.running import REPOSITORY, gpucheck
 
 pytestmark = pytest.mark.slow
@@ -89,13 +90,64 @@ def test_a_job_that_mpirun_cut_short_has_not_passed():
     assert running.finish(job).exit_code == 1
 
 
-def test_a_blocked_pipe_holds_the_job_up_and_not_its_signals():
-    job = running.start("run", "--timeout", 4, "--", "yes", env=NO_GPU)
-    job.stdout.readline()
-    time.sleep(2)
-    assert psutil.Process(job.pid).memory_info().rss < 200e6
+def test_a_blocked_reader_holds_up_neither_the_job_nor_its_signals(tmp_path):
+    script = f"seq 2000000; touch {tmp_path}/$RANK; exec sleep 60"
+    job = running.start("run", "--timeout", 4, "--", "sh", "-c", script, env=NO_GPU)
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+    assert any("nothing has read the job's output" in line for line in job.stderr)
     job.terminate()
     assert job.wait(60) == 130
+
+
+def test_output_that_waited_on_disk_arrives_whole(tmp_path):
+    script = f"seq 1000000; touch {tmp_path}/$RANK"
+    job = running.start("run", "--tag-output", "--", "sh", "-c", script, env=NO_GPU)
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+    lines = job.communicate(timeout=120)[0].splitlines()
+    for tag in ("[rank0]: ", "[rank1]: "):
+        assert [line for line in lines if line.startswith(tag)] == [
+            f"{tag}{number}" for number in range(1, 1000001)
+        ]
+
+
+def test_lines_do_not_mix_and_each_attempt_has_its_logs(tmp_path):
+    script = "printf a$RANK; sleep 0.5; echo b$RANK; echo e$RANK >&2; "
+    script += "[ $RANK$TORCHELASTIC_RESTART_COUNT != 10 ]"
+    result = run(script, "--max-restarts", 1, "--log-dir", tmp_path)
+    assert (result.exit_code, sorted(result.stdout.split())) == (0, ["a0b0"] * 2 + ["a1b1"] * 2)
+    logs = {
+        "/".join(log.parts[-2:]): sorted(log.read_text().split()) for log in tmp_path.rglob("*.log")
+    }
+    assert logs == {
+        f"attempt{attempt}/rank{rank}.log": [f"a{rank}b{rank}", f"e{rank}"]
+        for attempt in (0, 1)
+        for rank in (0, 1)
+    }
+
+
+def test_standard_input_reaches_rank_0_alone():
+    done = subprocess.run(
+        [*running.GPUCHECK, "run", "--", "sh", "-c", "echo $RANK $(wc -c)"],
+        input=bytes(3_000_000),
+        capture_output=True,
+        env=os.environ | NO_GPU,
+        check=True,
+    )
+    assert sorted(done.stdout.splitlines()) == [b"0 3000000", b"1 0"]
+
+
+def test_a_hung_job_that_exits_with_0_on_sigterm_has_not_passed():
+    result = run("trap 'exit 0' TERM; sleep 60 & wait", "--hang-timeout", 2, "--json")
+    assert (result.exit_code, result.problems) == (1, {("job-timeout",)})
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--spares", 1], ["--log-dir", "/dev/null/logs"], ["--attach", "../x"], ["--grace", "nan"]],
+)
+def test_a_bad_request_starts_nothing(flags):
+    result = run("echo started", *flags)
+    assert (result.exit_code, result.stdout) == (2, "")
 
 
 def test_a_program_gets_the_mpirun_of_its_own_mpi(tmp_path):

@@ -23,8 +23,8 @@ def wait_for_next_order(fault):
 
 def load_batch(fault):
     time.sleep(0.3 if fault == "slow" else 0.02)
-    if fault == "loader":
-        wait_for_next_order(fault)
+    while fault == "loader" == ORDER.read_text():
+        time.sleep(0.2)
     return torch.ones(1024)
 
 
@@ -62,8 +62,16 @@ def step(rank, fault, side):
     return int(batch[0])
 
 
+def dump_when_asked():
+    while not (folder := ORDER.with_name("traces")).exists():
+        time.sleep(0.5)
+    trace = torch._C._distributed_c10d._dump_fr_trace()
+    (folder / f"trace_{dist.get_rank()}").write_bytes(trace)
+
+
 def main():
     dist.init_process_group("gloo")
+    threading.Thread(target=dump_when_asked, daemon=True).start()
     rank, side, steps, total = dist.get_rank(), dist.new_group(), 0, 0
     while True:
         chosen = torch.tensor([FAULTS.index(ORDER.read_text()) if rank == 0 else 0])

@@ -243,7 +243,7 @@ class Lab:
         """The process on `host` with `word` in its command line, waiting for there to be one."""
         deadline = time.monotonic() + 30
         while time.monotonic() < deadline:
-            for process in self._processes():
+            for process in self.processes():
                 words = [Path(part).name for part in process.info["cmdline"][:5]]
                 if word in words and self._host_of(process) == host:
                     return process
@@ -253,7 +253,7 @@ class Lab:
     def assert_no_process(self):
         """Ignores sshd, which on a host that was cut off lives until its timeout."""
         deadline = time.monotonic() + 2
-        while (left := self._processes()) and time.monotonic() < deadline:
+        while (left := self.processes()) and time.monotonic() < deadline:
             time.sleep(0.05)
         assert not left, f"still running: {[process.info['cmdline'] for process in left]}"
 
@@ -263,7 +263,7 @@ class Lab:
             left = self.inspect(host, _FIND_TEMPORARY_FILES)
             assert not left, f"left on {host}:\n{left}"
 
-    def _processes(self):
+    def processes(self):
         return [
             process
             for process in psutil.process_iter(["cmdline", "name"])

@@ -10,11 +10,12 @@ import psutil
 from gpucheck.checks.fixes import on_host
 from gpucheck.checks.hang import wording
 from gpucheck.checks.hang.activity import Activity, Rank
-from gpucheck.checks.hang.wording import are, by_place, hosts_of, named, numbered
+from gpucheck.checks.hang.wording import are, by_place, hosts_of, named
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, Status
+from gpucheck.model.units import numbered
 from gpucheck.planner.candidates import addresses_of
 
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

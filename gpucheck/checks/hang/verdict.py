@@ -9,15 +9,15 @@ from gpucheck.checks.fixes import on_host
 from gpucheck.checks.hang import wording
 from gpucheck.checks.hang.activity import MOVING_DATA, ON_GPU, WRITING, Activity
 from gpucheck.checks.hang.culprit import Culprits
-from gpucheck.checks.hang.wording import are, by_place, hosts_of, numbered
+from gpucheck.checks.hang.wording import are, by_place, hosts_of
 from gpucheck.explain.stacks import is_saving
 from gpucheck.model.causes import Cause
 from gpucheck.model.facts import Host
 from gpucheck.model.findings import Finding, Status
-from gpucheck.model.units import counted
+from gpucheck.model.units import counted, numbered
 from gpucheck.planner.candidates import addresses_of
 
-_MOST_RESENDING_SHOWN = 3
+_MOST_SHOWN = 3
 
 
 class Verdict(NamedTuple):
@@ -34,41 +34,62 @@ def judge(activity: Activity, hosts: Mapping[str, Host], network: list[Finding] 
     if pace != "still":
         return Verdict([*(halted or _at_work(activity, culprits, pace == "moving")), *unread])
 
-    saves = any(is_saving(rank.frames) and not activity.wait_of(rank) for rank in activity.ranks)
-    if found := halted or [*culprits.blocked(), *culprits.gone()]:
-        return Verdict([*found, *unread], is_hung=True, is_saving=saves and not halted)
+    if _closed(activity) and not halted:
+        return Verdict([*unread, _unclear(activity, culprits)])
     absent = _absent(activity, hosts)
+    # A rank that is unseen, or that spins where its stack does not show, may be at work.
+    is_hung = not (absent and absent.hosts and absent.status != "fail") and not any(
+        rank.is_busy and not rank.wait for rank in activity.ranks
+    )
+    saves = any(is_saving(rank.frames) and not activity.wait_of(rank) for rank in activity.ranks)
+    if halted:
+        return Verdict([*halted, *unread], is_hung=True)
+    if found := [*culprits.blocked(), *culprits.gone()]:
+        return Verdict([*found, *unread], is_hung, saves)
     if found := list(culprits.elsewhere()):
         status: Status = "unknown" if saves else "fail"
-        is_hung = not absent or absent.status == "fail"  # or a rank that is unseen may be at work
         return Verdict([*(replace(f, status=status) for f in found), *unread], is_hung, saves)
     if absent:
-        return Verdict([absent, *unread], is_hung=absent.status == "fail")
+        return Verdict([absent, *unread], is_hung and absent.status == "fail")
     waits = wording.while_others(activity, []).replace(" while", ";", 1)
     if found := [replace(fault, summary=fault.summary + waits) for fault in network or []]:
         return Verdict([*found, *unread], is_hung=True)
     if found := list(culprits.behind_in_nccl()):
-        return Verdict([*found, *unread], is_hung=True)
+        return Verdict([*found, *unread], is_hung)
     if all(map(activity.wait_of, activity.ranks)):
         found = list(culprits.in_other_collectives()) or [_all_wait(activity, network)]
-        return Verdict([*found, *unread], is_hung=True)
-    is_idle = not any(rank.is_busy and not rank.wait for rank in activity.ranks)
+        return Verdict([*found, *unread], is_hung)
     # Where no rank waits, one that so much as prints may be all the progress there is.
     has_stirred = any(rank.has_stirred or rank.rate("io_bytes") for rank in activity.ranks)
-    return Verdict([_unclear(activity, culprits), *unread], is_idle and not has_stirred, saves)
+    return Verdict([_unclear(activity, culprits), *unread], is_hung and not has_stirred, saves)
 
 
 def unread_stacks(activity: Activity, hosts: Mapping[str, Host]) -> list[Finding]:
     unread = [r for r in activity.ranks if not r.frames and r.now.stack.error != "not-python"]
-    if not unread:
+    closed = _closed(activity)
+    if not (unread or closed):
         return []
-    stack, why, fix = unread[0].now.stack, "py-spy failed", "Ask again"
-    if stack.error == "forbidden":
-        allow = on_host(hosts[unread[0].host], "sudo sysctl kernel.yama.ptrace_scope=0")
+    names = list(dict.fromkeys([*hosts_of(unread), *closed]))
+    evidence = [rank.now.stack.detail for rank in unread[:1]]
+    evidence += [
+        f"process {pid} on {name} is closed to this user, and {state}"
+        for name in closed
+        for pid, state in closed[name].items()
+    ][:_MOST_SHOWN]
+    why, fix = "py-spy failed", "Ask again"
+    if closed or unread[0].now.stack.error == "forbidden":
+        allow = on_host(hosts[names[0]], "sudo sysctl kernel.yama.ptrace_scope=0")
         why = "ptrace is forbidden"
         fix = f"Run gpucheck as root, give a container --cap-add SYS_PTRACE, or: {allow}"
-    summary = f"the stacks of {counted(len(unread), 'rank')} could not be read, as {why}"
-    return [Finding(Cause.STACKS_UNREAD, "unknown", hosts_of(unread), summary, [stack.detail], fix)]
+    count = len(unread) + (len(_missing(activity)) if closed else 0)
+    summary = f"the stack of {counted(count, 'rank')} could not be read, as {why}"
+    return [Finding(Cause.STACKS_UNREAD, "unknown", names, summary, evidence, fix)]
+
+
+def _closed(activity: Activity) -> dict[str, dict[int, str]]:
+    """Give the processes that may be the ranks which were not found, by host."""
+    samples = activity.looks[-1].items() if _missing(activity) else ()
+    return {name: sample.closed for name, sample in samples if sample.closed}
 
 
 def _at_work(activity: Activity, culprits: Culprits, is_moving: bool) -> list[Finding]:
@@ -106,7 +127,7 @@ def _absent(activity: Activity, hosts: Mapping[str, Host]) -> Finding | None:
         for link in rank.now.links
         if link.is_resending and link.peer not in answering
     ]
-    evidence = [*resending[:_MOST_RESENDING_SHOWN], *wording.evidence(activity)]
+    evidence = [*resending[:_MOST_SHOWN], *wording.evidence(activity)]
     what, others = f"{numbered(missing)} could not be found", wording.while_others(activity, [])
     is_awaited = any(map(activity.wait_of, activity.ranks))
     if silent:

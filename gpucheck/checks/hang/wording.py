@@ -2,24 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import groupby
 
 from gpucheck.checks.hang.activity import Activity, Rank
 from gpucheck.explain import stacks
 from gpucheck.model.hostnames import fold
-from gpucheck.model.units import counted
+from gpucheck.model.units import counted, numbered
 
-_MOST_RANGES, _MOST_PLACES = 8, 6
+_MOST_PLACES = 6
 _FRAMES_SHOWN = 3
-
-
-def numbered(numbers: Iterable[int], noun: str = "rank") -> str:
-    """Give "rank 5", or "ranks 0-3, 6"."""
-    ordered = sorted(set(numbers))
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0])]
-    ranges = [str(run[0]) + f"-{run[-1]}" * (len(run) > 1) for run in runs]
-    listed = ", ".join(ranges[:_MOST_RANGES] + ["..."] * (len(ranges) > _MOST_RANGES))
-    return f"{noun}{'s' * (len(ordered) > 1)} {listed}"
 
 
 def named(ranks: list[Rank]) -> str:

@@ -11,7 +11,7 @@ from gpucheck.model.findings import Finding
 from gpucheck.model.job import JobFault
 from gpucheck.model.options import Options
 from gpucheck.model.plan import Plan
-from gpucheck.model.units import format_size
+from gpucheck.model.units import format_size, numbered
 
 _NOT_FOUND_STATUSES = (126, 127)  # a shell's, for a program that it cannot start
 
@@ -50,8 +50,7 @@ def only_victims_failed(fault: JobFault, plan: Plan, stragglers: list[int]) -> F
     placements = plan.placements()
     summary = f"rank {fault.rank} {fault.detail}, but had only lost or waited for a peer"
     if stragglers:
-        listed = ", ".join(map(str, stragglers[:8])) + ", ..." * (len(stragglers) > 8)
-        summary += f"; still running, and so perhaps hung: rank {listed}"
+        summary += f"; still running, and so perhaps hung: {numbered(stragglers)}"
     hosts = list(dict.fromkeys(placements[rank][0].name for rank in stragglers))
     fix = "Give --hang-timeout, which finds out where those ranks stand" if stragglers else ""
     return Finding(

@@ -56,20 +56,32 @@ class Process:
 
 def find_ranks(
     query: Query, gpu_holders: Mapping[int, int], on_read: Callable[[int], None]
-) -> list[Process]:
-    """`gpu_holders` gives a GPU by pid. `on_read` is told each pid, since a read may block."""
+) -> tuple[list[Process], dict[int, str]]:
+    """Give the ranks, and the state of each Python of this user whose variables are closed.
+
+    `gpu_holders` gives a GPU by pid. `on_read` is told each pid, since a read may block.
+    """
     processes = _process_tree()
     wanted = list(processes[os.getpid()].descendants() if query.own_job else processes.values())
     if not sees_all_pids():  # containers that share their processes are each a host of their own
         ours = _target(os.getpid(), "ns/net")
-        wanted = [process for process in wanted if _target(process.pid, "ns/net") == ours]
+        wanted = [process for process in wanted if _target(process.pid, "ns/net") in (ours, "")]
+    closed: dict[int, str] = {}
     for process in wanted:
         on_read(process.pid)
         process.gpu_index = gpu_holders.get(process.pid)
-        with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
-            _read(process, query)
+        with contextlib.suppress(psutil.Error):  # it has ended
+            live = psutil.Process(process.pid)
+            try:
+                _read(live, process, query)
+            except psutil.AccessDenied:
+                if live.name().startswith(("python", "pt_")) and os.getuid() in (
+                    0,
+                    live.uids().real,
+                ):
+                    closed[process.pid] = live.status()
     ranks = choose_ranks([process for process in wanted if process.identity], query)
-    return [rank for rank in ranks if query.only is None or rank.pid in query.only]
+    return [rank for rank in ranks if query.only is None or rank.pid in query.only], closed
 
 
 def choose_ranks(processes: list[Process], query: Query) -> list[Process]:
@@ -128,8 +140,7 @@ def _place(process: Process) -> tuple[int | None, ...]:
     return identity.rank, identity.world_size, identity.local_rank
 
 
-def _read(process: Process, query: Query) -> None:
-    live = psutil.Process(process.pid)
+def _read(live: psutil.Process, process: Process, query: Query) -> None:
     if not (words := live.cmdline()):  # the kernel's own, or one that has exited
         return
     process.env = live.environ()

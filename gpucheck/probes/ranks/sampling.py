@@ -29,7 +29,7 @@ _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 def sample_host(query: Query, gpus: list[GpuUse], on_read: Callable[[int], None]) -> HostSample:
     """`on_read` is told of each process before it is read, since that can block for ever."""
     holders = {pid: gpu.index for gpu in gpus for pid in gpu.process_ids or []}
-    processes = find_ranks(query, holders if sees_all_pids() else {}, on_read)
+    processes, closed = find_ranks(query, holders if sees_all_pids() else {}, on_read)
     clock_s, connections = time.monotonic(), read_connections()
     sockets, ranks = {}, []
     for process in processes:
@@ -52,7 +52,12 @@ def sample_host(query: Query, gpus: list[GpuUse], on_read: Callable[[int], None]
         ranks = list(pool.map(with_stacks, ranks))
     flushed_bytes = _field(Path("/proc/vmstat"), "nr_written") * os.sysconf("SC_PAGE_SIZE")
     return HostSample(
-        clock_s=clock_s, ranks=ranks, gpus=gpus, flushed_bytes=flushed_bytes, ras=ras.result()
+        clock_s=clock_s,
+        ranks=ranks,
+        gpus=gpus,
+        flushed_bytes=flushed_bytes,
+        ras=ras.result(),
+        closed=closed,
     )
 
 

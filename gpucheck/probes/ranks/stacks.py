@@ -1,11 +1,13 @@
 """Reads a process's stack with py-spy."""
 
+import re
 import shutil
 import site
 import subprocess
 import sys
 import sysconfig
 import zlib
+from itertools import takewhile
 
 import msgspec
 
@@ -16,6 +18,7 @@ _FOLDERS = f"{sys.prefix}/bin:{sysconfig.get_path('scripts')}:{site.getuserbase(
 _PY_SPY = shutil.which("py-spy", path=_FOLDERS) or "py-spy"
 _TIMEOUT_S = 10.0
 _TRIES = 3
+_SYSTEM = re.compile(r"libc\.so|libc-|vdso|^\?$")
 _MOST_FRAMES, _LONGEST_NAME = 200, 200
 
 
@@ -66,6 +69,9 @@ def parse_stack(dump: str, pid: int) -> Stack:
     named = (t for t in threads if t.os_thread_id == pid or t.thread_name == "MainThread")
     if not (main := next(named, threads[-1] if threads else None)) or not main.frames:
         return Stack(error="failed", detail="it runs no Python code now")
+    native = list(takewhile(lambda frame: not frame.filename.endswith(".py"), main.frames))
+    if native and native[-1].name.startswith("0x") and _SYSTEM.search(native[-1].filename):
+        return Stack(error="failed", detail="it could not be followed out of the C library")
     frames = {
         Frame(read.name[:_LONGEST_NAME], read.filename, read.line): read.locals or []
         for read in main.frames[:_MOST_FRAMES]

@@ -1,0 +1,191 @@
+"""Judging made-up samples, for what the lab cannot show: GPUs, NCCL and a forbidden ptrace."""
+
+import pytest
+from msgspec.structs import replace
+
+from gpucheck.checks.hang.activity import Activity
+from gpucheck.checks.hang.jobs import choose_job
+from gpucheck.checks.hang.stragglers import Stragglers
+from gpucheck.checks.hang.verdict import judge
+from gpucheck.model.errors import InputError
+from gpucheck.model.facts import ReadError
+from gpucheck.model.ranks import (
+    Frame,
+    GpuUse,
+    HostSample,
+    Identity,
+    Link,
+    RankSample,
+    Ras,
+    RasRank,
+    Stack,
+)
+from tests.builders import host
+
+ADDRESSES = {"a": "192.0.2.1", "b": "192.0.2.2"}
+HOSTS = {name: host(name, nics={"eth0": f"{address}/24"}) for name, address in ADDRESSES.items()}
+C10D = "/venv/lib/python3.12/site-packages/torch/distributed/distributed_c10d.py"
+AT_ITEM = (Frame("train", "/home/me/train.py", 141),)
+IN_ALL_REDUCE = (Frame("all_reduce", C10D, 2900), *AT_ITEM)
+IN_LOADER = (Frame("load_batch", "/home/me/data.py", 88), *AT_ITEM)
+IN_CUDA = (Frame("0x7f00", "/usr/lib/libcuda.so.580", 0), *AT_ITEM)
+COMPILING = (Frame("0x7f00", "/usr/lib/libnvidia-ptxjitcompiler.so.1", 0), *IN_CUDA)
+FORBIDDEN = Stack(error="forbidden")
+
+
+def rank(number, frames=IN_ALL_REDUCE, job="a:29500", **changes):
+    identity = Identity("train.py", job, number, 4, number % 2, 2, ("77",))
+    usual = RankSample(
+        pid=100 + number, identity=identity, libraries=["torch"], stack=Stack(frames)
+    )
+    return replace(usual, **changes)
+
+
+def spinning(number, second, native=IN_CUDA):
+    """A rank that waits for its GPU, at full CPU."""
+    return rank(number, AT_ITEM, gpu_index=number % 2, main_cpu_s=second, native=Stack(native))
+
+
+def gpus(memory_percent=0):
+    return [GpuUse(index, opened=True, busy_percent=(100, memory_percent)) for index in (0, 1)]
+
+
+def look(second, ranks, **of_b):
+    ranks = list(filter(None, ranks))
+    on_a, on_b = ([r for r in ranks if (r.identity.rank < 2) == is_a] for is_a in (True, False))
+    return {
+        "a": HostSample(clock_s=second, ranks=on_a, gpus=gpus()),
+        "b": replace(HostSample(clock_s=second, ranks=on_b, gpus=gpus()), **of_b),
+    }
+
+
+def verdict(sample, of_b=lambda second: {}):
+    """`sample` gives each rank at each second."""
+    activity = Activity(ADDRESSES.values())
+    for second in range(4):
+        activity.add(look(second, [sample(n, second) for n in range(4)], **of_b(second)))
+    found = judge(activity, HOSTS, [])
+    return [(f.id, f.status, *f.hosts) for f in found.findings], found
+
+
+def ras(*counts):
+    members = [RasRank(ADDRESSES["ab"[n // 2]], 100 + n, count) for n, count in enumerate(counts)]
+    return {"ras": Ras([members])}
+
+
+def test_the_summary_names_the_rank_its_line_and_the_others():
+    _, found = verdict(lambda n, _: rank(n, IN_LOADER) if n == 3 else rank(n))
+    assert found.findings[0].summary == (
+        "rank 3 on b is in `load_batch` (data.py:88) while 3 ranks wait in `all_reduce` "
+        "(train.py:141)"
+    )
+
+
+def test_ranks_that_spin_on_their_gpus_are_waiting():
+    kinds, found = verdict(lambda n, s: rank(n, IN_LOADER) if n == 0 else spinning(n, s))
+    assert (kinds, found.is_hung) == ([("rank-stuck", "fail", "a")], True)
+    kinds, found = verdict(spinning)
+    assert (kinds, found.is_hung) == ([("job-timeout", "fail")], True)
+
+
+@pytest.mark.parametrize(
+    ("sample", "of_b"),
+    [
+        (spinning, lambda second: {"gpus": gpus(memory_percent=40)}),
+        (spinning, lambda second: ras(*[second] * 4)),
+        (lambda n, s: spinning(n, s, COMPILING if n == 2 else IN_CUDA), lambda second: {}),
+        (lambda n, s: rank(n, IN_LOADER, children_cpu_s=s) if n else rank(n), lambda second: {}),
+        (lambda n, s: replace(spinning(n, s), stack=Stack(AT_ITEM, s)), lambda second: {}),
+        (
+            lambda n, s: rank(n, IN_LOADER, blocked_in="fsync") if n == 2 else rank(n),
+            lambda second: {"flushed_bytes": second * 10**8},
+        ),
+        (
+            lambda n, s: (
+                rank(n) if n else rank(n, IN_LOADER, links=[Link("", "s3", s * 10**7, False)])
+            ),
+            lambda second: {},
+        ),
+    ],
+    ids=["gpu", "nccl", "jit", "compiler", "steps", "fsync", "upload"],
+)
+def test_a_quiet_job_that_works_is_not_hung(sample, of_b):
+    kinds, found = verdict(sample, of_b)
+    assert not found.is_hung and all(status != "fail" for _, status, *_ in kinds)
+
+
+def test_helpers_and_heartbeats_do_not_make_a_stuck_job_move():
+    def sample(n, s):
+        heartbeat = [Link("", ADDRESSES["a"], 100 * s, False)]
+        noise = {"links": heartbeat, "children_cpu_s": s, "io_bytes": s * 10**7, "cpu_s": 2.0 * s}
+        if n == 1:
+            return rank(n, gpu_index=1, stack=Stack(IN_LOADER, counters=s), main_written_bytes=s)
+        return replace(spinning(n, s), **noise)
+
+    assert verdict(sample)[0] == [("rank-stuck", "fail", "a")]
+
+
+def test_nccls_counts_name_the_rank_that_is_behind():
+    kinds, found = verdict(spinning, lambda _: ras(70, 70, 69, 70))
+    assert kinds == [("collective-mismatch", "fail", "b")]
+    assert "rank 2 on b launched 69 collectives and the others 70" in found.findings[0].summary
+
+
+def test_a_lost_gpu_is_named_before_the_ranks_place():
+    lost = [gpus()[0], GpuUse(1, errors={"opened": ReadError("GPU is lost", 15)})]
+    assert verdict(spinning, lambda _: {"gpus": lost})[0] == [("gpu-lost", "fail", "b")]
+
+
+def test_a_rank_that_has_gone_is_placed_by_its_neighbour():
+    kinds, found = verdict(lambda n, _: None if n == 2 else rank(n))
+    assert kinds == [("rank-died", "fail", "b")]
+    assert found.findings[0].summary.startswith("rank 2 on b has gone while 3 ranks wait")
+
+
+def test_half_in_each_of_two_collectives_blames_no_host():
+    barrier = (Frame("barrier", C10D, 4000), *AT_ITEM)
+    assert verdict(lambda n, _: rank(n, barrier) if n < 2 else rank(n))[0] == [
+        ("collective-mismatch", "fail")
+    ]
+
+
+def test_without_ptrace_the_rest_is_judged_and_nothing_is_called_healthy():
+    unread = ("stacks-unread", "unknown", "a", "b")
+
+    def blind(number, **changes):
+        return rank(number, stack=FORBIDDEN, **{"kernel_function": "futex_wait"} | changes)
+
+    kinds, found = verdict(lambda n, s: blind(n, links=[Link("", ADDRESSES["a"], s, False)]))
+    assert kinds == [("job-moving", "pass"), unread]
+    assert "ptrace_scope=0" in found.findings[1].fix
+    stopped = verdict(lambda n, _: blind(n, state="stopped" if n == 3 else "sleeping"))
+    assert stopped[0] == [("rank-stopped", "fail", "b"), unread]
+    asleep = verdict(lambda n, _: blind(n) if n else blind(n, kernel_function="nanosleep"))
+    assert asleep[0] == [("rank-stuck", "unknown", "a"), unread]
+
+
+def test_a_rank_in_code_that_saves_is_only_doubted():
+    saving = (Frame("save_checkpoint", "/home/me/io.py", 3), *AT_ITEM)
+    kinds, found = verdict(lambda n, _: rank(n) if n else rank(n, saving))
+    assert (kinds, found.is_saving) == ([("rank-stuck", "unknown", "a")], True)
+
+
+def test_one_of_several_jobs_must_be_chosen():
+    ranks = [rank(n) for n in (2, 3)] + [rank(n, job="localhost:29500") for n in (0, 1)]
+    assert len(choose_job(look(0, ranks), None)) == 4
+    samples = look(0, [*ranks, rank(0, job="a:1234"), rank(1, job="a:1", libraries=[])])
+    with pytest.raises(InputError, match=r"(?s)2 jobs .*--job a:1234: train.py, 1 rank on a"):
+        choose_job(samples, None)
+    assert [len(choose_job(samples, name)) for name in ("a:1234", "78")] == [1, 0]
+
+
+@pytest.mark.parametrize(("late", "named"), [(lambda n: 3, [3]), (lambda n: n % 4, [])])
+def test_a_straggler_is_late_far_more_often_than_the_rest(late, named):
+    stragglers = Stragglers()
+    for second in range(200):
+        activity = Activity([])
+        activity.add(
+            look(second, [rank(n, IN_LOADER) if n == late(second) else rank(n) for n in range(4)])
+        )
+        stragglers.add(activity)
+    assert list(stragglers.findings) == named

@@ -1,0 +1,44 @@
+"""An MPI job that counts its steps until the file argv[1] says "end".
+
+Rank 1 has the fault that the file names.
+"""
+
+import ctypes
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from mpi4py import MPI
+
+ORDER, WORLD = Path(sys.argv[1]), MPI.COMM_WORLD
+
+
+def misbehave(fault):
+    if fault == "cuda":
+        ctypes.CDLL("libcuda.so.1")
+    if fault == "disk":  # the kernel holds a parent until its child has opened its files
+        action = os.POSIX_SPAWN_OPEN, 0, ORDER.with_name("fifo"), os.O_RDONLY, 0
+        os.waitpid(os.posix_spawn("/bin/true", ["true"], {}, file_actions=[action]), 0)
+    while fault == "sleep" == ORDER.read_text():
+        time.sleep(0.2)
+    while fault == "spin" == ORDER.read_text():
+        sum(range(10**7))
+
+
+def main():
+    step, goes_on = 0, np.ones(1)
+    while goes_on[0]:
+        order = ORDER.read_text()
+        if WORLD.rank == 1:
+            misbehave(order)
+        goes_on[0] = order != "end"
+        WORLD.Allreduce(MPI.IN_PLACE, goes_on, MPI.MIN)
+        print(f"step {step} of rank {WORLD.rank}")
+        step += 1
+        time.sleep(0.05)
+    print(f"done {step} of rank {WORLD.rank}")
+
+
+main()

@@ -1,0 +1,160 @@
+"""The user's job outlives gpucheck, its terminal and its connections."""
+
+import re
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.lab.jobs import STEPS, Job, Order, rank_process, wait_until
+
+SHORT = ("--timeout", 5)
+
+
+def start(lab, *flags):
+    order = Order(lab)
+    job = Job(lab, *flags, "--", sys.executable, STEPS, order.path)
+    job.wait_for("^step 3 ")
+    return job, order, job.wait_for(r"--attach (\w+)")[1]
+
+
+def steps_of(text, rank):
+    return [int(step) for step in re.findall(rf"^step (\d+) of rank {rank}$", text, re.MULTILINE)]
+
+
+def assert_no_line_is_lost_or_repeated(lab, result):
+    for rank in range(len(lab.hosts)):
+        count = int(re.search(rf"done (\d+) of rank {rank}", result.stderr)[1])
+        assert steps_of(result.stderr, rank) == list(range(count))
+
+
+def await_the_end(lab):
+    wait_until(lambda: not lab.processes(), 30)
+    lab.assert_clean()
+
+
+@pytest.mark.lab("names", hosts=3)
+def test_a_stopped_launcher_dropped_ssh_and_a_dead_login_network_end_nothing(lab):
+    job, order, _ = start(lab, *SHORT, "--interface", "198.18.3.0/24")
+    launcher = psutil.Process(job.process.pid)
+    launcher.suspend()
+    time.sleep(12)  # over twice every deadline
+    launcher.resume()
+
+    for ssh in (child for child in launcher.children() if child.name() == "ssh"):
+        ssh.kill()
+    job.wait_for("connection to node.* is back")
+
+    lab.admin("sw-mgmt", "ip link set p13 nomaster")
+    job.wait_for("no word from node3")
+    time.sleep(8)
+    order.give("end")  # so that its last words wait on the host
+    job.wait_for("done .* of rank 0")
+    lab.admin("sw-mgmt", "ip link set p13 master br0")
+    result = job.finish()
+    assert (result.exit_code, result.problems) == (0, set())
+    assert_no_line_is_lost_or_repeated(lab, result)
+    await_the_end(lab)
+
+
+@pytest.mark.lab("plain", hosts=2)
+def test_a_killed_launchers_job_can_be_taken_back_and_taken_over(lab):
+    first, order, run_id = start(lab, "--log-dir", lab.folder / "logs")
+    first.process.kill()
+    time.sleep(1)
+    assert lab.run("run", "--attach", "0" * 16).exit_code == 2
+    lab.list_hosts("node1")
+    assert "is also on node2" in lab.run("run", "--attach", run_id).stderr
+    lab.list_hosts("node1", "node2")
+
+    second = Job(lab, "--attach", run_id, name="second")
+    second.wait_for("^step .* of rank 1")
+    third = Job(lab, "--attach", run_id, "--", "ignored", name="third")
+    assert (second.finish().exit_code, "has taken the job over" in second.text) == (3, True)
+    order.give("end")
+    result = third.finish()
+    assert (result.exit_code, result.problems, result.report["run"]["id"]) == (0, set(), run_id)
+    for rank in (0, 1):
+        count = int(re.search(rf"done (\d+) of rank {rank}", third.text)[1])
+        (log,) = (lab.folder / "logs").glob(f"*-{run_id}/attempt0/rank{rank}.log")
+        for text in (first.text + second.text + third.text, log.read_text()):
+            assert set(steps_of(text, rank)) == set(range(count))
+    await_the_end(lab)
+
+
+@pytest.mark.lab("plain", hosts=2)
+def test_a_job_without_a_launcher_is_stopped_or_ends_after_its_grace(lab):
+    job, _, run_id = start(lab)
+    job.process.kill()
+    stopped = lab.run("run", "--stop", run_id)
+    assert (stopped.exit_code, stopped.stderr.splitlines()[-1]) == (0, "STOPPED: the job has ended")
+    await_the_end(lab)
+
+    job, _, _ = start(lab, "--grace", 4)
+    job.process.kill()
+    time.sleep(2)
+    assert rank_process(1, STEPS).is_running()
+    await_the_end(lab)
+
+
+@pytest.mark.lab("plain", hosts=4)
+def test_a_spare_takes_the_place_of_a_lost_host(lab):
+    job, order, _ = start(lab, *SHORT, "--spares", 1, "--max-restarts", 1)
+    assert "kept as spares: node4" in job.text
+    lab.drop_incoming("node2")
+    job.wait_for(r"(?s)restart 1 of 1.*^step 3 ")
+    order.give("end")
+    result = job.finish()
+    assert (result.exit_code, result.planned("name")) == (0, ["node1", "node4", "node3"])
+    assert {problem[1:] for problem in result.problems} == {("node2",)}
+    assert len(re.findall("^done ", result.stderr, re.MULTILINE)) == 3
+    lab.assert_no_process()
+
+
+@pytest.mark.lab("names", hosts=2)
+def test_what_happens_to_the_hardware_is_reported_with_its_time(lab):
+    for host in lab.hosts:
+        lab.give_gpus(host, "ok")
+    port = lab.give_rdma_port("node1")
+    lab.give_rdma_port("node2")
+    flags = ("--backend", "mpi", "--interface", "198.18.3.0/24", "--hang-timeout", 5)
+    job = Job(
+        lab,
+        *flags,
+        "--",
+        "sh",
+        "-c",
+        f"while [ ! -s {Order(lab).path} ]; do echo up; sleep 0.2; done",
+    )
+    job.wait_for("^up")
+    started_s = time.time()
+    lab.log_in_kernel("node2", "NVRM: Xid (PCI:0000:02:00): 63, pid=1, a row was remapped", age_s=0)
+    lab.admin("sw-data", "ip link set p12 down; ip link set p12 up")
+    job.wait_for("logged Xid 63")
+    lab.give_gpus("node1", "power-brake")
+    (port / "counters/link_downed").write_text("4\n")
+    (lab.folder / "order").write_text("end")
+    result = job.finish()
+    assert (result.exit_code, result.problems_but_memlock) == (
+        0,
+        {
+            *(("gpu-ecc", "node2"), ("link-flap", "node2")),
+            *(("gpu-throttled", "node1"), ("rdma-errors", "node1")),
+        },
+    )
+    assert abs(result.finding("gpu-ecc")["unix_s"] - started_s) < 3
+    assert re.match(r"at [\d-]+ [\d:]+ UTC, enp65s0 lost", result.finding("link-flap")["summary"])
+
+
+@pytest.mark.lab("plain", hosts=2)
+def test_the_callers_environment_reaches_every_host_and_no_report(lab):
+    env = {"HF_TOKEN": "hf_secret", "ODD": "a 'b'\n\udcff", "SSH_AUTH_SOCK": "/here"}
+    script = 'echo "is $(printf %s "$HF_TOKEN$ODD" | cksum)" '
+    script += '$(cat /proc/*/cmdline | grep -c "hf_secre[t]"); '
+    script += 'echo "own $RANK $SSH_AUTH_SOCK"'
+    result = lab.run("run", "-v", "--", "sh", "-c", script, env=env)
+    first, second = (line for line in result.stderr.splitlines() if line.startswith("is "))
+    assert first == second and first.endswith(" 16 0")
+    assert "own 1 \n" in result.stderr
+    assert "hf_secret" not in result.stdout + result.stderr
