@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.doubles.build import SITE
+from tests.lab.jobs import STEPS, Job, Order
 from tests.machines.catalogue import DGX_H100
 from tests.machines.installing import change, install
 from tests.running import REPOSITORY, YIELDING
@@ -88,11 +89,21 @@ def make_servers(lab):
     change(lab, "node2", DGX_H100.with_port("mlx5_4", is_up=False))
 
 
+def make_stuck(lab):
+    """Starts an MPI job with two ranks on each host, and has rank 1 wait for its data for ever."""
+    lab.admin("node1", "true")  # so that the job ends with this lab
+    order = Order(lab)
+    job = Job(lab, "--ranks-per-host", 2, "--", sys.executable, STEPS, order.path)
+    job.wait_for("^step 3 ")
+    order.give("sleep")
+
+
 CLUSTERS = {
     "broken": make_broken,
     "healthy": make_healthy,
     "no-gpus": lambda lab: None,
     "servers": make_servers,
+    "stuck": make_stuck,
 }
 
 
@@ -109,7 +120,7 @@ class Shell:
 
         # The hosts get these from their profile, so that the commands need no extra flag.
         settings = {YIELDING: "1", "LD_PRELOAD": f"{lab.folder}/lib/libnap.so"}
-        if cluster != "no-gpus":
+        if cluster not in ("no-gpus", "stuck"):
             settings |= {"PYTHONPATH": str(SITE), "DOUBLE_MIB": "2"}
             settings |= {"NCCL_DOUBLE_VIA": "NET/Socket/0"}
         profile = "".join(f"export {name}={value}\n" for name, value in settings.items())

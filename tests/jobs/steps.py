@@ -15,7 +15,7 @@ from mpi4py import MPI
 ORDER, WORLD = Path(sys.argv[1]), MPI.COMM_WORLD
 
 
-def misbehave(fault):
+def load_batch(fault):
     if fault == "cuda":
         ctypes.CDLL("libcuda.so.1")
     if fault == "disk":  # the kernel holds a parent until its child has opened its files
@@ -32,7 +32,7 @@ def main():
     while goes_on[0]:
         order = ORDER.read_text()
         if WORLD.rank == 1:
-            misbehave(order)
+            load_batch(order)
         goes_on[0] = order != "end"
         WORLD.Allreduce(MPI.IN_PLACE, goes_on, MPI.MIN)
         print(f"step {step} of rank {WORLD.rank}")

@@ -101,7 +101,7 @@ def test_ranks_that_spin_in_mpi_are_told_from_one_that_works(lab):
     job = Job(lab, "--timeout", 5, "--", sys.executable, STEPS, order.path)
     job.wait_for("^step 3 ")
     order.give("sleep")
-    job.wait_for("suspected hang .* rank 1 on node2 is in `misbehave` .* wait in `MPI_Allreduce`")
+    job.wait_for("suspected hang .* rank 1 on node2 is in `load_batch` .* wait in `MPI_Allreduce`")
 
     order.give("spin")
     assert_names(ask(lab), "rank-stuck", "node2", "rank 1 on node2 is computing", exit_code=3)
