@@ -31,11 +31,13 @@ from gpucheck.model.run_request import RunRequest
 from gpucheck.planner.spares import Spares
 from gpucheck.runtime.launcher import job_signals
 from gpucheck.runtime.launcher.command_launch import STAGE
-from gpucheck.stages.attaching import attach as attach_to
+from gpucheck.runtime.launcher.connection import RunningJob
+from gpucheck.stages.attaching import find_job, take_over
 from gpucheck.stages.command import Command, Outcome
 from gpucheck.stages.pipeline import Pipeline
 from gpucheck.stages.progress import SILENT, Progress
-from gpucheck.stages.users_job import UsersJob, new_attempt
+from gpucheck.stages.users_job import Attempt, UsersJob, new_attempt
+from gpucheck.stages.watch.progress import as_suspicion
 
 # The job waits for this. Only a spare network that is dead for all gets no second, longer try.
 _FIRST_DIAL_S = 0.5
@@ -80,7 +82,8 @@ def run(
     elif None not in (attach, stop) or options.dry_run or options.join:
         raise InputError("give only one of --attach, --stop, --dry-run and --join")
     else:
-        job.attaches_to, job.stops = checked_run_id(run_id), stop is not None
+        job.stops = stop is not None
+        job.take_running(find_job(options, _progress, checked_run_id(run_id), to_stop=job.stops))
     with job_signals.notices_ignored():
         return job.execute()
 
@@ -91,7 +94,8 @@ class _Run(Command):
     def __init__(self, options: Options, progress: Progress) -> None:
         super().__init__(options, progress)
         self.stops = False
-        self._request: RunRequest | None = None  # None until a job has been attached to
+        self._request: RunRequest | None = None
+        self._running: Attempt | None = None  # the one to take over
         self._spares = Spares(0, 0)
         self._command: list[str] | None = None
         self._job: UsersJob | None = None  # the latest that was started
@@ -104,6 +108,16 @@ class _Run(Command):
         self._request, self.max_restarts = request, request.max_restarts
         listed = sum(entry.slots != 0 for entry in self.options.hosts or [])
         self._spares = Spares(request.spares, listed)
+
+    def take_running(self, attempt: Attempt) -> None:
+        here = self.options
+        self.options = replace(
+            attempt.full_options(), hosts=here.hosts, route=here.route, allocation=here.allocation
+        )
+        self.take(attempt.request)
+        self.restarts, self._spares.members = attempt.restarts, attempt.members
+        self.max_restarts = self.restarts if self.stops else self.max_restarts
+        self._running, self.attaches_to = attempt, RunningJob(attempt.request.run_id, "take-over")
 
     def failures(self) -> list[Finding]:
         return [finding for finding in self._failures if finding.left_out]
@@ -164,15 +178,10 @@ class _Run(Command):
         return UsersJob(cluster, attempt, self.progress, self._output_lost)
 
     def _attach(self, pipeline: Pipeline) -> UsersJob:
-        assert self.attaches_to is not None
-        attempt = attach_to(pipeline, self.attaches_to, to_stop=self.stops)
-        here, self.attaches_to = self.options, None  # a restart starts new agents
-        self.options = replace(
-            attempt.full_options(), hosts=here.hosts, route=here.route, allocation=here.allocation
-        )
-        self.take(attempt.request)
-        self.restarts, self._spares.members = attempt.restarts, attempt.members
-        return UsersJob(pipeline.cluster, attempt, self.progress, self._output_lost)
+        assert self._running is not None
+        self.attaches_to = None  # a restart starts new agents
+        take_over(pipeline, self._running, to_stop=self.stops)
+        return UsersJob(pipeline.cluster, self._running, self.progress, self._output_lost)
 
     def _say_how_to_return(self) -> None:
         """It is said first, since a process that is killed can say nothing."""
@@ -195,7 +204,7 @@ class _Run(Command):
             summary = "another gpucheck has taken the job over"
             self._ending = [Finding(Cause.INTERRUPTED, "unknown", [], summary)]
             return Outcome(EXIT_UNKNOWN)
-        if self.stops:
+        if job.was_stopped:
             return Outcome(EXIT_PASSED)
         if launch.was_interrupted and not self._unwritten:  # or else gpucheck sent the signal
             status: Status = "warn" if launch.finished else "fail"
@@ -205,7 +214,9 @@ class _Run(Command):
         if launch.finished:
             return Outcome(EXIT_BAD_INPUT if self._unwritten else EXIT_PASSED)
         # Ranks that time out by themselves have only waited for the one that the watch named.
-        blamed = list(hang)
+        is_the_cause = launch.is_hung or launch.was_interrupted or not launch.culprits
+        blamed = list(hang) if is_the_cause else []
+        self._noticed += [] if is_the_cause else map(as_suspicion, hang)
         if not launch.was_interrupted:
             if launch.fault and not launch.is_hung:
                 blamed += self._blame(pipeline, job, launch.fault)
@@ -227,7 +238,7 @@ class _Run(Command):
         if launch:
             outcome.exit_status = EXIT_PASSED if launch.finished else launch.status
             outcome.failed_rank = launch.fault.rank if launch.fault else None
-            outcome.was_stopped = self.stops
+            outcome.was_stopped = bool(self._job and self._job.was_stopped)
         return outcome
 
     def _blame(self, pipeline: Pipeline, job: UsersJob, fault: JobFault) -> list[Finding]:

@@ -102,14 +102,20 @@ def explain_dumps(dumps: Mapping[int, Dump]) -> list[Finding]:
     if lags:
         return [_missed(lags[0], dumps, open_calls)]
     configs = (config for dump in dumps.values() for config in dump.pg_config.values())
-    if undumped := {rank for config in configs for rank in config.members} - dumps.keys():
-        summary = f"there is no dump of {numbered(undumped)}, and the others show no fault"
+    members = {rank for config in configs for rank in config.members} | dumps.keys()
+    if unknown := members - {rank for rank, dump in dumps.items() if dump.entries}:
+        summary = (
+            f"there is no dump of {numbered(unknown)}, or an empty one; the rest show no fault"
+        )
         return [Finding(Cause.LOG_UNREAD, "unknown", [], summary, [], _GIVE_ALL)]
     if not open_calls:
         return []
     rank, entry = next(iter(open_calls.items()))
     summary = f"no rank is behind, yet rank {rank} did not finish {entry.described}"
     fix = "Suspect the network or a GPU, and run `gpucheck preflight` on the job's hosts"
+    if entry.is_p2p:
+        summary = f"rank {rank} did not finish {entry.described}"
+        fix = "Check that its peer makes the matching call; sends and receives are not paired here"
     return [Finding(Cause.JOB_TIMEOUT, "unknown", [], summary, [], fix)]
 
 

@@ -8,7 +8,7 @@ from gpucheck.model.ranks import Frame, is_library
 
 # Python code in which a rank that does no work is waiting for other ranks, or for its GPU.
 _WAITING_FILES = re.compile(
-    r"/torch/(distributed/|nn/parallel/distributed\.py|autograd/|cuda/(__init__|streams)\.py)"
+    r"/torch/(distributed/(?!checkpoint/|elastic/)|nn/parallel/distributed\.py|autograd/|cuda/(__init__|streams)\.py)"
     r"|/horovod/\w+/mpi_ops\.py|/deepspeed/comm/"
 )
 _NOT_A_NAME = re.compile(r"wrap|^_|<")
@@ -17,7 +17,7 @@ _NATIVE_WAIT = re.compile(
     r"|^(?:c10d|gloo)::[\w:]*?(\w+)$|Future::(wait)"
 )
 _GPU_COMPILERS = ("libnvidia-ptxjitcompiler", "libnvidia-nvvm", "libnvrtc", "libnvJitLink")
-_SAVING = re.compile(r"(?<![a-z])save|Checkpointer|CheckpointIO")
+_SAVING = re.compile(r"(?i)save(?!d_|_for_backward)|Checkpointer|CheckpointIO")
 _PLUMBING = re.compile(r"^(0x|std::|pybind11::|pthread_)|\.wrapper$")
 _NO_NAME_OF_ITS_OWN = ("<module>", "main")
 
@@ -40,6 +40,10 @@ def native_wait(frames: Sequence[Frame]) -> str | None:
         if found := _NATIVE_WAIT.search(frame.function):
             return found[found.lastindex or 0]
     return "CUDA" if any(library.startswith("libcuda.so") for library in libraries) else None
+
+
+def is_in_backward(frames: Sequence[Frame]) -> bool:
+    return any("/torch/autograd/" in frame.file for frame in frames[:1])
 
 
 def is_saving(frames: Sequence[Frame]) -> bool:

@@ -29,7 +29,7 @@ class Link(Struct, frozen=True):
     """All of a rank's TCP connections from one address to another."""
 
     address: str
-    peer: str
+    peer: str  # empty: a program on this host that is no rank
     moved_bytes: int
     is_resending: bool  # the peer does not acknowledge what it is sent
 
@@ -61,7 +61,9 @@ class RankSample(Struct, kw_only=True, frozen=True):
     main_cpu_s: float = 0.0
     children_cpu_s: float = 0.0
     io_bytes: int = 0  # read and written, by its children too
+    main_io_bytes: int = 0
     main_written_bytes: int = 0
+    main_wake_ups: int = 0
     links: list[Link] = field(default_factory=list)
     stack: Stack = Stack()
     native: Stack | None = None

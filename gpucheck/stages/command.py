@@ -13,6 +13,7 @@ from gpucheck.model.hostnames import fold
 from gpucheck.model.options import Options
 from gpucheck.model.report import EXIT_INTERRUPTED, Report
 from gpucheck.runtime.launcher.cluster import Cluster
+from gpucheck.runtime.launcher.connection import RunningJob
 from gpucheck.stages.pipeline import Pipeline
 from gpucheck.stages.planning import PlanRules
 from gpucheck.stages.progress import SILENT, Progress
@@ -44,7 +45,7 @@ class Command(PlanRules, ABC):
         super().__init__(options)
         self.progress, self.max_restarts = progress, max_restarts
         self.restarts = 0
-        self.attaches_to: str | None = None  # the id of a running job, whose agents it takes over
+        self.attaches_to: RunningJob | None = None
         self._log_file: str | None = None
         self._planned_with = options
 

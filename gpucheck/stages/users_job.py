@@ -1,6 +1,7 @@
 """The stage that runs the user's command once on a plan, and says how that went."""
 
 import os
+import time
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
@@ -87,7 +88,7 @@ class UsersJob:
         on_lost_output: Callable[[str, OSError], None],
     ) -> None:
         self._cluster, self._attempt, self._progress = cluster, attempt, progress
-        self._on_lost_output = on_lost_output
+        self._on_lost_output, self.was_stopped = on_lost_output, False
         request, options = attempt.request, attempt.full_options()
         record = msgspec.json.encode(attempt)
         hold = messages.Hold(
@@ -123,16 +124,23 @@ class UsersJob:
             if not is_running:
                 run_together(cluster, [launch], "starting the job")
             else:
-                launch.take_as_started()
-                if stops:
-                    job_signals.end(launch)
-                follow(cluster, [launch])
-                if not launch.finished:
-                    launch.keep_and_explain_output()
+                self._follow(stops)
         if launch.has_started and not cluster.was_taken_over:
             if not launch.finished:
                 cluster.lose_patience()
             self.watches.hardware.read()  # an Xid may have come with the failure
+
+    def _follow(self, stops: bool) -> None:
+        launch, attached_at = self.launch, time.monotonic()
+        launch.take_as_started()
+        if stops:
+            job_signals.end(launch)
+        follow(self._cluster, [launch])
+        if stops:  # but a job that had already failed is reported as that
+            self.was_stopped = all(ended_at > attached_at for ended_at in launch.ended_at.values())
+            launch.was_interrupted = self.was_stopped
+        if not (launch.finished or self.was_stopped):
+            launch.keep_and_explain_output()
 
     def _order(self) -> messages.CommandOrder:
         attempt, request, plan = self._attempt, self._attempt.request, self._attempt.plan

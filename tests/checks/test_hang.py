@@ -114,6 +114,58 @@ def test_a_quiet_job_that_works_is_not_hung(sample, of_b):
     assert not found.is_hung and all(status != "fail" for _, status, *_ in kinds)
 
 
+def test_a_backward_pass_that_compiles_in_another_thread_is_not_hung():
+    backward = (Frame("backward", "/site-packages/torch/autograd/graph.py", 9), *AT_ITEM)
+
+    def sample(n, s):
+        return spinning(n, s) if n < 2 else rank(n, backward, gpu_index=n % 2, cpu_s=s)
+
+    idle = [GpuUse(index, opened=True, busy_percent=(0, 0)) for index in (0, 1)]
+    assert (verdict(sample, lambda _: {"gpus": idle})[1].is_hung, verdict(sample)[1].is_hung) == (
+        False,
+        True,
+    )
+
+
+def test_a_script_that_starts_one_python_after_another_is_not_hung():
+    assert not verdict(lambda n, s: rank(n, IN_LOADER, pid=10 * s + n))[1].is_hung
+
+
+def test_polling_and_another_threads_traffic_are_never_called_moving():
+    polling = verdict(lambda n, s: rank(n, stack=Stack(IN_LOADER, s), main_written_bytes=50 * s))
+    assert (polling[0], polling[1].is_hung) == ([("job-timeout", "unknown")], False)
+
+    def beside_heartbeats(n, s):
+        return rank(
+            n, IN_ALL_REDUCE if n else IN_LOADER, links=[Link("", ADDRESSES["b"], 99 * s, False)]
+        )
+
+    assert verdict(beside_heartbeats)[0] == [("rank-stuck", "fail", "a")]
+
+
+@pytest.mark.parametrize(
+    "counters",
+    [
+        lambda s: {"main_io_bytes": 2000 * s},
+        lambda s: {"io_bytes": 100_000 * s},
+        lambda s: {"links": [Link("", ADDRESSES["b"], 10**6 * s, False)]},
+        lambda s: {"links": [Link("", "", 100_000 * s, False)]},
+    ],
+    ids=["own", "loader", "from-a-host-of-the-job", "from-this-host"],
+)
+def test_slow_reading_is_neither_ended_nor_passed(counters):
+    kinds, found = verdict(lambda n, s: rank(n) if n else rank(n, IN_LOADER, **counters(s)))
+    assert (kinds, found.is_hung) == ([("rank-stuck", "unknown", "a")], False)
+
+
+def test_a_distributed_checkpoint_that_syncs_gets_the_time_to_save():
+    folder = "/venv/site-packages/torch/distributed/checkpoint"
+    saving = (Frame("save", f"{folder}/state_dict_saver.py", 9), *AT_ITEM)
+    syncing = (Frame("_write_files_from_queue", f"{folder}/filesystem.py", 9), *saving)
+    kinds, found = verdict(lambda n, _: rank(n, (IN_ALL_REDUCE[0], *saving) if n else syncing))
+    assert (kinds, found.is_saving) == ([("rank-stuck", "unknown", "a")], True)
+
+
 def test_helpers_and_heartbeats_do_not_make_a_stuck_job_move():
     def sample(n, s):
         heartbeat = [Link("", ADDRESSES["a"], 100 * s, False)]
@@ -155,7 +207,9 @@ def test_without_ptrace_the_rest_is_judged_and_nothing_is_called_healthy():
     def blind(number, **changes):
         return rank(number, stack=FORBIDDEN, **{"kernel_function": "futex_wait"} | changes)
 
-    kinds, found = verdict(lambda n, s: blind(n, links=[Link("", ADDRESSES["a"], s, False)]))
+    kinds, found = verdict(
+        lambda n, s: blind(n, main_wake_ups=s, links=[Link("", ADDRESSES["a"], s, False)])
+    )
     assert kinds == [("job-moving", "pass"), unread]
     assert "ptrace_scope=0" in found.findings[1].fix
     stopped = verdict(lambda n, _: blind(n, state="stopped" if n == 3 else "sleeping"))

@@ -71,6 +71,7 @@ DONE, WAITING = "all_reduce", "all_reduce 8 0 started"
         ([[WAITING]] * 3, 3, "no rank is behind"),
         ([[WAITING]] * 2, 3, "there is no dump of rank 2"),
         ([[DONE]] * 2, 3, "there is no dump of rank 2"),
+        ([[DONE], [DONE], []], 3, "rank 2, or an empty one"),
         ([[]] * 3, 3, "the flight recorder was off"),
     ],
 )

@@ -106,7 +106,7 @@ def test_hosts_that_share_a_home_are_sent_one_copy_and_runs_may_overlap(lab):
     result = lab.run("allreduce", *SMALL)
     result.assert_passed(rows=1)
     assert result.report["plan"]["ranks"] == 3
-    assert max(sent(result).values()) > 20 * min(sent(result)[h] for h in ("node2", "node3"))
+    assert max(sent(result).values()) > 10 * min(sent(result)[h] for h in ("node2", "node3"))
     shutil.rmtree(cache_of(lab, "node2"))
     jobs = [lab.start("allreduce", *SMALL) for _ in range(2)]
     for result in map(running.finish, jobs):

@@ -61,12 +61,13 @@ def test_a_stopped_launcher_dropped_ssh_and_a_dead_login_network_end_nothing(lab
 @pytest.mark.lab("plain", hosts=2)
 def test_a_killed_launchers_job_can_be_taken_back_and_taken_over(lab):
     first, order, run_id = start(lab, "--log-dir", lab.folder / "logs")
-    first.process.kill()
-    time.sleep(1)
     assert lab.run("run", "--attach", "0" * 16).exit_code == 2
     lab.list_hosts("node1")
-    assert "is also on node2" in lab.run("run", "--attach", run_id).stderr
+    for flag in ("--attach", "--stop"):
+        assert "is also on node2, which is not listed" in lab.run("run", flag, run_id).stderr
     lab.list_hosts("node1", "node2")
+    assert first.process.poll() is None
+    first.process.kill()
 
     second = Job(lab, "--attach", run_id, name="second")
     second.wait_for("^step .* of rank 1")
@@ -95,6 +96,21 @@ def test_a_job_without_a_launcher_is_stopped_or_ends_after_its_grace(lab):
     job.process.kill()
     time.sleep(2)
     assert rank_process(1, STEPS).is_running()
+    await_the_end(lab)
+
+
+@pytest.mark.lab("plain", hosts=2)
+@pytest.mark.parametrize("flag", ["--attach", "--stop"])
+def test_the_rank_that_failed_first_is_named_however_late_that_is_heard(lab, flag):
+    order = Order(lab)
+    script = f"echo up; until [ -s {order.path} ]; do sleep 0.1; done; "
+    job = Job(lab, "--", "sh", "-c", script + "[ $RANK = 0 ] || exit 7; sleep 0.5; exit 5")
+    job.wait_for("^up\nup")
+    job.process.kill()
+    order.give("fail")
+    time.sleep(1.5)
+    result = lab.run("run", flag, job.wait_for(r"--attach (\w+)")[1])
+    assert (result.exit_code, result.problems) == (7, {("rank-failed", "node2")})
     await_the_end(lab)
 
 

@@ -14,10 +14,12 @@ Look = Mapping[str, HostSample]  # of the hosts that answered
 Pace = Literal["moving", "working", "still"]
 
 ON_GPU, WRITING, MOVING_DATA = "computing on its GPU", "writing", "reading or writing"
+_TRICKLING = "reading or writing slowly"  # which may be work, or only a loop that logs
 
-_BUSY_CPU_SHARE, _BUSY_CHILDREN_SHARE = 0.05, 0.15
-# Below these, it is only a log line, a heartbeat or a monitor reading /proc.
-_OWN_WRITES_BYTES_S, _IO_BYTES_S, _NCCL_TRAFFIC_BYTES_S = KIB, 256 * KIB, 64 * KIB
+# docs/hang.md gives these. Below them, it is only a log line, a heartbeat or a monitor.
+_BUSY_CPU_SHARE, _BUSY_HELPERS_SHARE = 0.05, 0.15
+_OWN_IO_BYTES_S, _SLOW_IO_BYTES_S, _IO_BYTES_S = KIB, 32 * KIB, 256 * KIB
+_WAKE_UPS_IN_A_PAUSE = 4  # for a native stack
 _FLUSHED_BYTES_S = MIB
 _RECENT_S = 2.0
 _MOST_LOOKS = 24
@@ -34,6 +36,7 @@ class Rank:
     seen: list[_Seen]  # the oldest first
     job_addresses: Collection[str]
     has_launched: bool  # a collective in this time, by NCCL's own count
+    is_new: bool  # it started in this time
 
     @property
     def now(self) -> RankSample:
@@ -69,14 +72,23 @@ class Rank:
 
     @cached_property
     def has_exchanged(self) -> bool:
-        least_bytes_s = 0 if self.now.gpu_index is None else _NCCL_TRAFFIC_BYTES_S
+        """Whether it has passed data to or from the job's hosts. NCCL always passes a little."""
+        least_bytes_s = 0 if self.now.gpu_index is None else _SLOW_IO_BYTES_S
         return self.has_launched or self._traffic_bytes_s(within_job=True) > least_bytes_s
+
+    @property
+    def has_only_heartbeats(self) -> bool:
+        """Whether another thread has passed a little data while the main one never woke."""
+        pauses = sum(seen.rank.native is not None for seen in self.seen)
+        wake_ups = self.now.main_wake_ups - self.seen[0].rank.main_wake_ups
+        is_asleep = wake_ups <= _WAKE_UPS_IN_A_PAUSE * pauses and not self.is_busy
+        return is_asleep and 0 < self._traffic_bytes_s(within_job=True) <= _SLOW_IO_BYTES_S
 
     @cached_property
     def has_stirred(self) -> bool:
         """Whether its main thread has been elsewhere, counted or printed. Polling does so too."""
         read = {s.rank.stack for s in self.seen if s.rank.stack.frames}
-        return len(read) > 1 or self.rate("main_written_bytes") > 0
+        return self.is_new or len(read) > 1 or self.rate("main_written_bytes") > 0
 
     @cached_property
     def work(self) -> str | None:
@@ -84,34 +96,48 @@ class Rank:
         # A kernel that waits for a peer keeps its GPU busy, but not its memory.
         if any(gpu.busy_percent and gpu.busy_percent[1] for gpu in self.gpu):
             return ON_GPU
-        least_bytes_s = 0 if stacks.is_saving(self.frames) else _OWN_WRITES_BYTES_S
         first, last = self.seen[0].host, self.seen[-1].host
         is_flushing = last.flushed_bytes - first.flushed_bytes > _FLUSHED_BYTES_S * self.span_s
+        least_bytes_s = 0 if stacks.is_saving(self.frames) else _IO_BYTES_S
         if self.rate("main_written_bytes") > least_bytes_s or (
             is_flushing and self.now.blocked_in is not None
         ):
             return WRITING
         has_left_a_wait = not all(map(stacks.native_wait, self.natives))
         is_computing = self.is_busy and (has_left_a_wait or not self.may_spin)
-        # What the helpers of a waiting rank do will not bring the others.
-        if not (stacks.python_wait(self.frames) or (self.natives and not has_left_a_wait)):
-            if max(self.rate("io_bytes"), self._traffic_bytes_s(within_job=False)) > _IO_BYTES_S:
-                return MOVING_DATA
-            if self.rate("children_cpu_s") > _BUSY_CHILDREN_SHARE:
-                return "running other programs"
-        return "computing" if is_computing else None
+        # What the helpers of a waiting rank do will not bring the others. But on a GPU, `backward`
+        # waits for another thread, which may be compiling.
+        waits = stacks.python_wait(self.frames) or (self.natives and not has_left_a_wait)
+        if waits and not (stacks.is_in_backward(self.frames) and self._is_gpu_idle):
+            return "computing" if is_computing else None
+        io_bytes_s = self.rate("io_bytes") + self._traffic_bytes_s(within_job=False)
+        if io_bytes_s > _IO_BYTES_S:
+            return MOVING_DATA
+        if self.rate("children_cpu_s") > _BUSY_HELPERS_SHARE:
+            return "running other programs"
+        threads_share = self.rate("cpu_s") - self.rate("main_cpu_s")
+        if is_computing or (self._is_gpu_idle and threads_share > _BUSY_HELPERS_SHARE):
+            return "computing"
+        is_trickling = io_bytes_s + self._traffic_bytes_s(within_job=True) > _SLOW_IO_BYTES_S
+        return _TRICKLING if is_trickling or self.rate("main_io_bytes") > _OWN_IO_BYTES_S else None
 
     @cached_property
     def wait(self) -> str | None:
         """Give the call in which it waits for other ranks, if it is known to."""
         if self.work:
             return None
-        if call := stacks.python_wait(self.frames):
-            return call
+        call = stacks.python_wait(self.frames)
         if self.natives:
-            return stacks.native_wait(self.natives[-1])
+            return call or stacks.native_wait(self.natives[-1])
+        if not self.is_busy:
+            return call
         is_gpu_busy = any(gpu.busy_percent and gpu.busy_percent[0] for gpu in self.gpu)
-        return "CUDA" if self.is_busy and is_gpu_busy else None
+        return (call or "CUDA") if is_gpu_busy else None
+
+    @property
+    def _is_gpu_idle(self) -> bool:
+        """NCCL's threads spin only while its kernel waits on the GPU."""
+        return any(gpu.busy_percent == (0, 0) for gpu in self.gpu[-1:])
 
     @property
     def span_s(self) -> float:
@@ -156,8 +182,13 @@ class Activity:
         has_launched = len(counts) > 1 and any(
             0 <= counts[0].get(rank, -1) < count for rank, count in counts[-1].items()
         )
+
+        def is_new(host: str, rank: RankSample) -> bool:
+            first = self.looks[0].get(host)
+            return bool(first and first.ranks) and seen[host, rank.pid][0].host is not first
+
         self.ranks = [
-            Rank(host, seen[host, rank.pid], self._addresses, has_launched)
+            Rank(host, seen[host, rank.pid], self._addresses, has_launched, is_new(host, rank))
             for host, sample in look.items()
             for rank in sample.ranks
         ]
@@ -193,19 +224,20 @@ class Activity:
         """A job is "working" if some ranks do work while the others stand still."""
         # One rank alone may only be polling some service on another of the hosts.
         exchanging = [rank for rank in self.ranks if rank.has_exchanged]
-        is_exchanging = len(exchanging) > 1 or any(rank.has_launched for rank in exchanging)
-        waiting = [rank for rank in self.ranks if self.wait_of(rank)]
-        stalled = [
-            rank
+        is_exchanging = any(rank.has_launched for rank in exchanging) or (
+            len(exchanging) > 1 and not any(rank.has_only_heartbeats for rank in exchanging)
+        )
+        # A rank that has left its wait was let go by the others. Any other may only be polling.
+        has_advanced = is_exchanging or any(
+            (rank.has_stirred and self.wait_of(rank)) or rank.work not in (None, _TRICKLING)
             for rank in self.ranks
-            if not (rank.work or rank.has_stirred or (is_exchanging and rank.has_exchanged))
-        ]
-        if self.ranks and not stalled:
+        )
+        if has_advanced and all(
+            rank.work or rank.has_stirred or (is_exchanging and rank.has_exchanged)
+            for rank in self.ranks
+        ):
             return "moving"
-        if is_exchanging or any(rank.work for rank in self.ranks):
-            return "working"
-        # A rank that has left its wait was let go by the others.
-        return "working" if any(rank.has_stirred for rank in waiting) else "still"
+        return "working" if has_advanced or any(rank.work for rank in self.ranks) else "still"
 
     def states(self) -> list[RankState]:
         def state(rank: Rank) -> RankState:

@@ -41,13 +41,14 @@ def judge(activity: Activity, hosts: Mapping[str, Host], network: list[Finding] 
     is_hung = not (absent and absent.hosts and absent.status != "fail") and not any(
         rank.is_busy and not rank.wait for rank in activity.ranks
     )
-    saves = any(is_saving(rank.frames) and not activity.wait_of(rank) for rank in activity.ranks)
+    saving = [rank for rank in activity.ranks if is_saving(rank.frames)]
+    saves = bool(saving)
     if halted:
         return Verdict([*halted, *unread], is_hung=True)
     if found := [*culprits.blocked(), *culprits.gone()]:
         return Verdict([*found, *unread], is_hung, saves)
     if found := list(culprits.elsewhere()):
-        status: Status = "unknown" if saves else "fail"
+        status: Status = "fail" if all(map(activity.wait_of, saving)) else "unknown"
         return Verdict([*(replace(f, status=status) for f in found), *unread], is_hung, saves)
     if absent:
         return Verdict([absent, *unread], is_hung and absent.status == "fail")
@@ -55,10 +56,10 @@ def judge(activity: Activity, hosts: Mapping[str, Host], network: list[Finding] 
     if found := [replace(fault, summary=fault.summary + waits) for fault in network or []]:
         return Verdict([*found, *unread], is_hung=True)
     if found := list(culprits.behind_in_nccl()):
-        return Verdict([*found, *unread], is_hung)
+        return Verdict([*found, *unread], is_hung, saves)
     if all(map(activity.wait_of, activity.ranks)):
         found = list(culprits.in_other_collectives()) or [_all_wait(activity, network)]
-        return Verdict([*found, *unread], is_hung)
+        return Verdict([*found, *unread], is_hung, saves)
     # Where no rank waits, one that so much as prints may be all the progress there is.
     has_stirred = any(rank.has_stirred or rank.rate("io_bytes") for rank in activity.ranks)
     return Verdict([_unclear(activity, culprits), *unread], is_hung and not has_stirred, saves)
@@ -93,8 +94,8 @@ def _closed(activity: Activity) -> dict[str, dict[int, str]]:
 
 
 def _at_work(activity: Activity, culprits: Culprits, is_moving: bool) -> list[Finding]:
-    working = [rank for rank in activity.ranks if rank.work and not rank.has_exchanged]
-    if is_moving or not working:
+    working = [rank for rank in activity.ranks if rank.work]
+    if is_moving or not working or sum(rank.has_exchanged for rank in working) > 1:
         size = counted(len(activity.ranks), "rank"), counted(len(hosts_of(activity.ranks)), "host")
         summary = f"{activity.ranks[0].now.identity.program} is moving, with {' on '.join(size)}"
         if missing := _missing(activity):
@@ -104,7 +105,7 @@ def _at_work(activity: Activity, culprits: Culprits, is_moving: bool) -> list[Fi
     what = f"{are(ranks)} {ranks[0].work} in {activity.place_of(ranks[0])}"
     if ranks[0].work in (ON_GPU, WRITING, MOVING_DATA):
         return [culprits.finding(Cause.JOB_MOVING, ranks, what, "", status="skip")]
-    fix = f"It may be in a long computation or an endless loop. {culprits.dump(ranks)}"
+    fix = f"It may only be slow, or be in an endless loop. {culprits.dump(ranks)}"
     return [culprits.finding(Cause.RANK_STUCK, ranks, what, fix, status="unknown")]
 
 
@@ -164,4 +165,6 @@ def _unclear(activity: Activity, culprits: Culprits) -> Finding:
     summary = f"no progress was seen in {activity.span_s:.0f} s, and no rank is known to wait for "
     summary += f"another; {are(most)} in {activity.place_of(most[0])}"
     fix = "If a step takes longer than that, raise --hang-timeout"
+    if any(rank.has_stirred for rank in activity.ranks):
+        fix = "Ranks count or print, as they would in slow steps or in polling; read their output"
     return Finding(Cause.JOB_TIMEOUT, "unknown", [], summary, wording.evidence(activity), fix)

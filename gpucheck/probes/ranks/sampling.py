@@ -64,6 +64,7 @@ def sample_host(query: Query, gpus: list[GpuUse], on_read: Callable[[int], None]
 def _counters(process: Process, gpus: list[GpuUse]) -> RankSample:
     assert process.identity is not None
     live, folder = psutil.Process(process.pid), Path(f"/proc/{process.pid}")
+    main_folder = folder / f"task/{process.pid}"
     times, state = live.cpu_times(), live.status()
     main = next((thread for thread in live.threads() if thread.id == process.pid), None)
     children_cpu_s, io_bytes = times.children_user + times.children_system, _io_bytes(folder)
@@ -87,7 +88,9 @@ def _counters(process: Process, gpus: list[GpuUse]) -> RankSample:
         main_cpu_s=main.user_time + main.system_time if main else 0.0,
         children_cpu_s=children_cpu_s,
         io_bytes=io_bytes,
-        main_written_bytes=_field(folder / f"task/{process.pid}/io", "wchar"),
+        main_io_bytes=_io_bytes(main_folder),
+        main_written_bytes=_field(main_folder / "io", "wchar"),
+        main_wake_ups=sum(live.num_ctx_switches()),  # of the main thread alone
     )
 
 
@@ -110,15 +113,16 @@ def _gpu_index(process: Process, gpus: list[GpuUse]) -> int | None:
 def _links(
     sockets: dict[Process, list[Connection]], on_host: list[Connection]
 ) -> defaultdict[int, list[Link]]:
-    """Add up each rank's connections by address, without those that are no sign of progress."""
+    """Add up each rank's connections by the addresses at their two ends."""
     of_ranks = {found.local for owned in sockets.values() for found in owned}
     of_others = {found.local for found in on_host} - of_ranks
     links = defaultdict(list)
     for process, owned in sockets.items():
         by_address = defaultdict(list)
         for found in owned:
-            if not found.is_listening and found.remote not in of_others:
-                by_address[found.local[0], found.remote[0]].append(found)
+            if not found.is_listening:
+                peer = "" if found.remote in of_others else found.remote[0]
+                by_address[found.local[0], peer].append(found)
         for (address, peer), group in by_address.items():
             # A rank that waits may poll torch's store.
             store_port = process.env.get("MASTER_PORT")

@@ -239,7 +239,9 @@ class Agent:
             while True:
                 time.sleep(messages.HEARTBEAT_S)
                 launcher.send(messages.Heartbeat(self._held.orders_done if self._held else 0))
-                if not self._held:  # the user's job is sampled instead
+                if self._held:
+                    launcher.send(messages.Clock(time.monotonic()))
+                else:  # the user's job is sampled instead
                     for job_id, job in self._jobs.items():
                         self._send_for(job_id, messages.Suspended(job.stopped_ranks()))
 

@@ -50,6 +50,7 @@ class HeldJob:
         self._launcher: Launcher | None = launcher
         self._heard_at = self._left_at = time.monotonic()
         self._listener = socket.create_server(_address(hold.run_id), family=socket.AF_UNIX)
+        launcher.send(messages.Clock(time.monotonic()))
         _start(self._deliver, launcher)
 
     def hears(self, launcher: Launcher, message: messages.ToAgent) -> bool:
@@ -98,23 +99,27 @@ class HeldJob:
             with contextlib.closing(launcher):
                 request = msgspec.json.decode(encoded, type=messages.Rejoin)
                 if refusal := self._refusal(request):
-                    launcher.send(messages.Rejoined(refusal))
+                    record = self._hold.record if refusal == "only-looked" else b""
+                    launcher.send(messages.Rejoined(refusal, record, socket.gethostname()))
                     return
                 self._adopt(launcher, request)
-                serve(launcher, request.takes_over)
+                serve(launcher, request.wish == "take-over")
 
     def _refusal(self, request: messages.Rejoin) -> messages.Refusal | None:
         if not self.has_started:
             return "no-job"
         if request.build != build_id():
             return "other-build"
+        if request.wish == "look":
+            return "only-looked"
         is_the_owner = hmac.compare_digest(request.token, self._token)
-        return None if is_the_owner or request.takes_over else "taken-over"
+        return None if is_the_owner or request.wish == "take-over" else "taken-over"
 
     def _adopt(self, launcher: Launcher, request: messages.Rejoin) -> None:
-        launcher.send(messages.Rejoined(record=self._hold.record * request.takes_over))
+        launcher.send(messages.Rejoined())
+        launcher.send(messages.Clock(time.monotonic()))
         earlier, self._launcher = self._launcher, launcher
-        if request.takes_over:
+        if request.wish == "take-over":
             self._token, self.orders_done = request.token, 0
             for event in self.backlog.outcomes():
                 launcher.send(messages.FromJob(self._job_id, event))

@@ -19,7 +19,7 @@ from gpucheck.model.facts import ContactFailure, Host
 from gpucheck.model.hostfile import HostEntry
 from gpucheck.model.options import Options
 from gpucheck.planner.identity import identify
-from gpucheck.runtime.launcher.connection import Connection
+from gpucheck.runtime.launcher.connection import Connection, RunningJob
 from gpucheck.runtime.launcher.copying.copier import Copier
 from gpucheck.runtime.launcher.job_log import LogFile
 from gpucheck.runtime.launcher.transports import choose_transport
@@ -47,9 +47,8 @@ class Cluster:
         on_stage: Callable[[str], None],
         on_copy: Callable[[int, int], None],
         leader: "Leader | None" = None,
-        run_id: str | None = None,
+        job: RunningJob | None = None,
     ) -> None:
-        """With `run_id`, it takes over the agents that hold that job."""
         self.hosts: list[Host] = []
         self.by_name: dict[str, Host] = {}
         self.stage = "starting"
@@ -61,7 +60,7 @@ class Cluster:
         choose = partial(choose_transport, options=options, leader=leader)
         token = secrets.token_hex(16)
         self._connections = {
-            entry.label: Connection(entry, options, token, self.copier, choose, run_id)
+            entry.label: Connection(entry, options, token, self.copier, choose, job)
             for entry in self._entries
             if entry.slots != 0
         }

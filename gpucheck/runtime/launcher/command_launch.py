@@ -52,6 +52,7 @@ class CommandLaunch(Launch):
         self.culprits: dict[int, int] = {}  # the status of each rank that failed by itself
         self.victims: dict[int, int] = {}  # and of each that saw a peer go, or waited in vain
         self.stragglers: list[int] = []  # those that had to be told to stop
+        self.ended_at: dict[int, float] = {}  # for each of both kinds
         self._joined: set[int] = set()
         self._running = set(range(plan.ranks))
         self._tails: defaultdict[int, deque[str]] = defaultdict(
@@ -59,7 +60,7 @@ class CommandLaunch(Launch):
         )
         self._named_by_mpirun: int | None = None
         self._mpirun_status = 0
-        self._stop_at = self._give_up_at = math.inf
+        self._stop_at = self._told_to_stop_at = self._give_up_at = math.inf
 
     @property
     def is_ending(self) -> bool:
@@ -101,6 +102,7 @@ class CommandLaunch(Launch):
         self._stop_the_rest()
 
     def _stop_the_rest(self) -> None:
+        self._told_to_stop_at = time.monotonic()
         self.stragglers, self._give_up_at = sorted(self._running), time.monotonic() + _TO_STOP_S
         self.send_signal(signal.SIGTERM)
         self.send_signal(signal.SIGCONT)  # or a stopped rank would never see it
@@ -135,7 +137,11 @@ class CommandLaunch(Launch):
             if self._running and now < self._give_up_at:
                 return False
             named = self._named_by_mpirun
-            rank = named if named in failures else next(iter(failures))
+            rank = (
+                named
+                if named in failures
+                else min(self.culprits or self.victims, key=self.ended_at.__getitem__)
+            )
             return self._fail(rank, failures[rank])
         has_failed = super().has_failed(now)
         self._cluster.stage = STAGE if self.has_started else self._cluster.stage
@@ -157,9 +163,12 @@ class CommandLaunch(Launch):
                     self._tails[rank].append(line[:500])
             case messages.Cancelled():
                 self.was_interrupted = True
-            case messages.Ended(status, was_ended_by_mpirun):
+            case messages.Ended(status, was_ended_by_mpirun, clock_s):
                 self._running.discard(rank)
-                if not was_ended_by_mpirun and rank not in self.stragglers:
+                ended_at = self._cluster.connection(host).receipts.on_our_clock(clock_s)
+                if not was_ended_by_mpirun and ended_at < self._told_to_stop_at:
+                    self.ended_at[rank] = ended_at
+                    self.stragglers = [other for other in self.stragglers if other != rank]
                     is_victim = _only_noticed(self._tails[rank])
                     (self.victims if is_victim else self.culprits)[rank] = status
                     wait_s = _AFTER_A_VICTIM_S if is_victim else _AFTER_A_CULPRIT_S

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
@@ -32,6 +32,13 @@ _FIRST_REJOIN_PAUSE_S, _LONGEST_REJOIN_PAUSE_S = 0.2, 10.0
 _STDERR_LINES = 4
 
 
+class RunningJob(NamedTuple):
+    """A job whose agents are to be found, in place of starting new ones."""
+
+    run_id: str
+    wish: messages.Wish
+
+
 class Connection:
     def __init__(
         self,
@@ -40,9 +47,8 @@ class Connection:
         token: str,
         copier: Copier,
         choose: Callable[..., Transport],
-        run_id: str | None = None,
+        job: RunningJob | None = None,
     ) -> None:
-        """With `run_id`, it takes over the agent that holds that job."""
         self.entry = entry
         self.transport = choose(entry, is_this_host=False)  # until looked up
         self.local_address: str | None = None
@@ -52,7 +58,7 @@ class Connection:
         self.holds_a_job = False  # the user's: a drop is then mended, and nothing is killed
         self.reconnections = 0
         self.rejoined: messages.Rejoined | None = None  # the latest answer
-        self._run_id = run_id
+        self._job = job
         self._options, self._token, self._copier = options, token, copier
         self._choose = choose
         self._timeout_s = max(options.call_timeout_s, min(_CONNECT_TIMEOUT_S, options.timeout_s))
@@ -100,7 +106,8 @@ class Connection:
         deliver(failure)
 
     def hold(self, run_id: str) -> None:
-        self._run_id, self.holds_a_job, self._first_session = run_id, True, self._session
+        self._job = RunningJob(run_id, "go-on")
+        self.holds_a_job, self._first_session = True, self._session
 
     def tell_ranks(self, order: messages.RankOrder) -> None:
         with self._lock:
@@ -206,12 +213,13 @@ class Connection:
         mpirun = options.open_mpi.site_mpirun
         first: messages.ToAgent
         first = messages.Begin(self._token, self.entry.label, mpirun, options.call_timeout_s)
-        if self._run_id:
-            first = messages.Rejoin(self._run_id, self._token, build_id(), not self.holds_a_job)
+        if self._job:
+            wish = "go-on" if self.holds_a_job else self._job.wish
+            first = messages.Rejoin(self._job.run_id, self._token, build_id(), wish)
         with self._lock:
             assert self._socket is not None
             self._socket.sendall(frame(first))
-            self._has_begun = not self._run_id
+            self._has_begun = not self._job
 
     def _relay(self, deliver: Deliver, stderr: BinaryIO) -> ContactFailure:
         assert self._socket is not None

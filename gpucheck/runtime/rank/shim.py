@@ -41,7 +41,7 @@ class Shim:
         signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
         if next(self._agent.orders(), None) is not None:
             status = self._run()
-            ended = messages.Ended(status, self._was_ended_by_mpirun)
+            ended = messages.Ended(status, self._was_ended_by_mpirun, time.monotonic())
             if not (status or self._was_ended_by_mpirun):
                 self._emit(messages.Finished())
                 os._exit(0)  # so that mpirun can see a missing MPI_Finalize

@@ -92,7 +92,7 @@ class ProgressWatch:
     def _start_again(self, allowed_s: float) -> None:
         self._observer.activity.start_again()
         self._worked_at, self._allowed_s = time.monotonic(), allowed_s
-        self._stalls += map(_as_suspicion, self.hang)
+        self._stalls += map(as_suspicion, self.hang)
         self.hang, self.ranks = [], []
 
     def _name_the_awaited(self) -> None:
@@ -117,7 +117,7 @@ class ProgressWatch:
             self.hang, self.ranks = _as_failures(verdict.findings, still_s), activity.states()
             self._launch.end_as_hung(self.hang[0].summary)
             raise _StoppedError
-        self._show(list(map(_as_suspicion, self.hang)))
+        self._show(list(map(as_suspicion, self.hang)))
         self._allowed_s = _TO_SAVE_S if self._ends_the_job else float("inf")
 
 
@@ -127,6 +127,6 @@ def _as_failures(findings: list[Finding], still_s: float) -> list[Finding]:
     return [dated(replace(first, status="fail", evidence=evidence)), *map(dated, rest)]
 
 
-def _as_suspicion(finding: Finding) -> Finding:
+def as_suspicion(finding: Finding) -> Finding:
     summary = f"suspected hang {finding.summary}"
     return replace(finding, status="warn", summary=summary)

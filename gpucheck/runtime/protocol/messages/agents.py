@@ -34,13 +34,16 @@ class Begin(Message):
     call_timeout_s: float
 
 
+Wish = Literal["go-on", "look", "take-over"]  # the last two are another launcher's
+
+
 class Rejoin(Message):
     """In place of Begin: the new agent hands its connection to the one that holds this job."""
 
     run_id: str
     token: str
     build: str
-    takes_over: bool  # from another launcher
+    wish: Wish
 
 
 class Heartbeat(Message):
@@ -187,18 +190,25 @@ ToAgent = Begin | Rejoin | Asked | Order
 # Agent to launcher
 
 
+class Clock(Message):
+    """The host's monotonic clock, sent now and then while it holds the user's job."""
+
+    now_s: float
+
+
 class FactsReady(Message):
     """Announces the first large message. If only this arrives, large packets are dropped."""
 
     hostname: str
 
 
-Refusal = Literal["no-job", "other-build", "taken-over"]
+Refusal = Literal["no-job", "other-build", "taken-over", "only-looked"]
 
 
 class Rejoined(Message):
     refusal: Refusal | None = None
-    record: bytes = b""  # for a launcher that takes over: see Hold
+    record: bytes = b""  # for another launcher: see Hold
+    hostname: str = ""
 
 
 class Facts(Message):
@@ -284,4 +294,4 @@ class Answered(Message):
     reply: Reply
 
 
-FromAgent = Heartbeat | Rejoined | FactsReady | Answered | FromJob
+FromAgent = Heartbeat | Clock | Rejoined | FactsReady | Answered | FromJob

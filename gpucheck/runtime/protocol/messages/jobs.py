@@ -172,6 +172,7 @@ class Ended(Message):
 
     status: int
     was_ended_by_mpirun: bool
+    clock_s: float  # its host's; this may have waited long for a launcher
 
 
 SweepEvent = Logging | Transport | Capped | Measured
