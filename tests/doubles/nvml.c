@@ -99,6 +99,9 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, unsigned *count, unsigned 
     if (*count) *first_pid = 4242;
     return OK;
 }
+int nvmlDeviceGetUtilizationRates(Gpu *gpu, unsigned *percent) {
+    return percent[0] = 100, percent[1] = 0, OK;
+}
 int nvmlDeviceGetMaxPcieLinkGeneration(Gpu *gpu, unsigned *generation) {
     return *generation = has(gpu, "gb10") ? 1 : has(gpu, "hgx") ? 5 : 3, OK;
 }

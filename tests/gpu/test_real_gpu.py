@@ -92,3 +92,11 @@ def test_two_ranks_on_one_gpu(tmp_path, collective):
     rows = [event.row for event in events if isinstance(event, Measured)]
     assert [(row.out_of_place.wrong, row.wrong) for row in rows] == [(0, 0)] * 3 * len(cases)
     assert Transport("sockets") in events
+
+
+def test_a_quiet_job_that_keeps_its_gpu_at_work_is_not_ended():
+    """Its CPU only waits for CUDA, at one line, so all rests on NVML's figure for the memory."""
+    script = "import cupy, time; a = cupy.ones(1 << 27); end = time.time() + 15\n"
+    script += "while time.time() < end: float(sum((a * 2).sum() for _ in range(200)))"
+    result = gpucheck("run", "--json", "--hang-timeout", 3, "--", sys.executable, "-c", script)
+    assert (result.exit_code, result.report["job"]) == (0, "pass")

@@ -16,8 +16,6 @@ ORDER, WORLD = Path(sys.argv[1]), MPI.COMM_WORLD
 
 
 def load_batch(fault):
-    if fault == "cuda":
-        ctypes.CDLL("libcuda.so.1")
     if fault == "disk":  # the kernel holds a parent until its child has opened its files
         action = os.POSIX_SPAWN_OPEN, 0, ORDER.with_name("fifo"), os.O_RDONLY, 0
         os.waitpid(os.posix_spawn("/bin/true", ["true"], {}, file_actions=[action]), 0)
@@ -28,6 +26,8 @@ def load_batch(fault):
 
 
 def main():
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        ctypes.CDLL("libcuda.so.1")  # which marks it as a user of its GPU
     step, goes_on = 0, np.ones(1)
     while goes_on[0]:
         order = ORDER.read_text()

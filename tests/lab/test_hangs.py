@@ -3,7 +3,9 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -124,3 +126,35 @@ def test_ranks_that_spin_in_mpi_are_told_from_one_that_works(lab):
     result = job.finish()
     assert (result.exit_code, result.report["job"]) == (0, "pass")
     assert ("rank-stuck", "node2") in result.problems
+
+
+@pytest.mark.lab("plain", hosts=1)
+def test_one_of_two_jobs_under_mpirun_is_chosen(lab):
+    mpirun = [Path(sys.executable).with_name("mpirun"), "--allow-run-as-root", "--oversubscribe"]
+    orders, jobs = [lab.folder / "stuck", lab.folder / "well"], []
+    for order in orders:
+        order.write_text("")
+        program = [sys.executable, "-u", STEPS, order]
+        jobs.append(subprocess.Popen([*mpirun, "-n", "2", *program], stdout=subprocess.PIPE))
+        jobs[-1].stdout.readline()
+    orders[0].write_text("sleep")
+    assert (both := ask(lab)).exit_code == 2 and both.stderr.count("steps.py, 2 ranks") == 2
+    assert_names(ask(lab, "--pid", jobs[0].pid), "rank-stuck", "node1", "rank 1 on node1 is in")
+    for order, job in zip(orders, jobs, strict=True):
+        order.write_text("end")
+        job.communicate(timeout=60)
+
+
+@pytest.mark.lab("plain", hosts=2)
+def test_a_rank_on_a_gpu_that_was_lost_is_named_for_that(lab):
+    for host in lab.hosts:
+        lab.give_gpus(host, "ok")
+    order = Order(lab)
+    job = Job(lab, "--backend", "mpi", "--hang-timeout", 3, "--", sys.executable, STEPS, order.path)
+    job.wait_for("^step 3 ")
+    order.give("sleep")
+    lab.give_gpus("node2", "lost")
+    result = job.finish()
+    assert (result.exit_code, result.problems) == (1, {("gpu-lost", "node2")})
+    assert "rank 1 on node2 is on GPU 0000:02:00.0, which is lost" in result.stdout
+    assert result.report["ranks"][0]["gpu_percent"] == 100

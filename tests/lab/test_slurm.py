@@ -1,12 +1,16 @@
 """Inside a real allocation of three hosts, where ssh is shut out."""
 
+import re
+import shlex
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from tests import running
+from tests.lab.jobs import STEPS, Order, wait_until
 from tests.running import GPUCHECK, REPOSITORY
 
 pytestmark = pytest.mark.lab("names", hosts=3, slurm=True)
@@ -74,3 +78,24 @@ def test_the_example_runs_and_scancel_leaves_no_process(lab):
     output = (lab.folder / "out").read_text()
     assert [output.count(word) for word in ("notice\n", "saved\n", "restart")] == [3, 3, 0], output
     lab.assert_no_process()
+
+
+def test_a_job_is_sampled_and_taken_back_from_outside_its_allocation(lab):
+    order, printed = Order(lab), lab.folder / "batch.txt"
+    printed.write_text("")
+    command = shlex.join([*GPUCHECK, "run", "--", sys.executable, str(STEPS), str(order.path)])
+    script = f"{command} & echo launcher $!; sleep 200"
+    submit = ["sbatch", "--parsable", "-N3", "-o", printed, "--wrap", script]
+    env = {"SLURM_JOB_ID": subprocess.check_output(submit, text=True).strip()}
+    wait_until(lambda: "step 3 " in printed.read_text())
+    order.give("sleep")
+    stuck = running.gpucheck("hang", "--json", "--hang-timeout", 3, env=env)
+    assert stuck.problems == {("rank-stuck", "node2")}
+
+    psutil.Process(int(re.search(r"launcher (\d+)", printed.read_text())[1])).kill()
+    run_id = re.search(r"--attach (\w+)", printed.read_text())[1]
+    order.give("end")
+    result = running.gpucheck("run", "--attach", run_id, env=env)
+    assert (result.exit_code, result.stdout.count("done ")) == (0, 3)
+    subprocess.run(["scancel", env["SLURM_JOB_ID"]], check=True)
+    wait_until(lambda: not subprocess.check_output(["squeue", "--noheader"]))

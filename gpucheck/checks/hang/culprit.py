@@ -9,7 +9,8 @@ import psutil
 
 from gpucheck.checks.fixes import on_host
 from gpucheck.checks.hang import wording
-from gpucheck.checks.hang.activity import Activity, Rank
+from gpucheck.checks.hang.activity import Activity
+from gpucheck.checks.hang.rank import Rank
 from gpucheck.checks.hang.wording import are, by_place, hosts_of, named
 from gpucheck.model import nvml
 from gpucheck.model.causes import Cause

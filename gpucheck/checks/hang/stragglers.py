@@ -4,7 +4,8 @@ from collections import Counter, deque
 from statistics import median
 
 from gpucheck.checks.hang import wording
-from gpucheck.checks.hang.activity import Activity, Rank
+from gpucheck.checks.hang.activity import Activity
+from gpucheck.checks.hang.rank import Rank
 from gpucheck.explain.stacks import python_wait
 from gpucheck.model.causes import Cause
 from gpucheck.model.findings import Finding

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from gpucheck.checks.fixes import on_host
 from gpucheck.checks.hang import wording
-from gpucheck.checks.hang.activity import MOVING_DATA, ON_GPU, WRITING, Activity
+from gpucheck.checks.hang.activity import Activity
 from gpucheck.checks.hang.culprit import Culprits
+from gpucheck.checks.hang.rank import MOVING_DATA, ON_GPU, WRITING
 from gpucheck.checks.hang.wording import are, by_place, hosts_of
 from gpucheck.explain.stacks import is_saving
 from gpucheck.model.causes import Cause

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gpucheck.checks.hang.activity import Activity, Rank
+from gpucheck.checks.hang.activity import Activity
+from gpucheck.checks.hang.rank import Rank
 from gpucheck.explain import stacks
 from gpucheck.model.hostnames import fold
 from gpucheck.model.units import counted, numbered

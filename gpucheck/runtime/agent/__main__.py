@@ -8,13 +8,14 @@ exception is the user's own job, for which see held_job.py.
 import contextlib
 import os
 import signal
+import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn
 
 from gpucheck.model.facts import HostFacts
 from gpucheck.probes.build import build_id
@@ -22,9 +23,9 @@ from gpucheck.probes.host import read_host
 from gpucheck.probes.isolation.channel import Channel
 from gpucheck.probes.isolation.process_tree import kill_descendants
 from gpucheck.probes.isolation.processes import adopt_orphans, fork
-from gpucheck.probes.nics import count_link_drops
 from gpucheck.runtime.agent.cache import copied_env
-from gpucheck.runtime.agent.tcp import TcpTester, free_port
+from gpucheck.runtime.agent.requests import HostRequests
+from gpucheck.runtime.agent.tcp import TcpTester
 from gpucheck.runtime.protocol import messages
 from gpucheck.runtime.protocol.errors import describe
 
@@ -33,9 +34,7 @@ if TYPE_CHECKING:
     from gpucheck.runtime.agent.held_job import HeldJob
     from gpucheck.runtime.agent.layers import LayerStore
     from gpucheck.runtime.agent.local_job import LocalJob
-    from gpucheck.runtime.agent.sampler import Sampler
 
-T = TypeVar("T")
 Launcher = Channel[messages.ToAgent]
 
 # Shorter than the launcher's patience, so that a lost host is clean by the time it is reported.
@@ -113,7 +112,7 @@ class Agent:
         """Serve one connection. This returns only if the user's job outlives it."""
         self._start(partial(self._beat, launcher))
         if is_new:
-            launcher.send(messages.FactsReady(self._facts.facts.hostname))
+            launcher.send(messages.FactsReady(socket.gethostname()))
         for message in self._from_launcher(launcher, _PATIENCE_SHARE * self._begin.call_timeout_s):
             if self._held and not self._held.hears(launcher, message):
                 continue
@@ -145,32 +144,6 @@ class Agent:
 
     def _answer(self, request: messages.Request) -> messages.Reply:
         match request:
-            case messages.SendFacts():
-                return self._facts
-            case messages.Listen(addresses, is_lasting):
-                return messages.Listening(self._tcp.listen(addresses, is_lasting=is_lasting))
-            case messages.Dial(peers, timeout_s):
-                dials = [partial(self._tcp.dial, peer, timeout_s) for peer in peers]
-                return messages.Dialled(_all_at_once(dials))
-            case messages.MeasureSpeed(peer, duration_s):
-                return messages.Speed(self._tcp.speed_gbit_s(peer, duration_s))
-            case messages.CountResent():
-                return self._tcp.count_resent()
-            case messages.StopListening():
-                self._tcp.stop_listening()
-            case messages.TryGpus(orders, timeout_s):
-                from gpucheck.runtime.agent.gpu_work import run_trial
-
-                trials = [partial(run_trial, order, env, timeout_s) for order, env in orders]
-                return messages.Tried(_all_at_once(trials))
-            case messages.CopyBetweenGpus():
-                from gpucheck.runtime.agent.gpu_work import run_peer_copies
-
-                return messages.Copied(run_peer_copies(request))
-            case messages.ReadAgain():
-                from gpucheck.runtime.agent.gpu_work import read_counters
-
-                return read_counters(request)
             case messages.ExpectRanks(jobs):
                 from gpucheck.runtime.agent.local_job import LocalJob
 
@@ -183,18 +156,10 @@ class Agent:
                 }
             case messages.PutFile(job_id, part):
                 self._jobs[job_id].store(part)
-            case messages.LinkLayers(names) if self._layers:
-                return self._layers.link(names)
-            case messages.InstallLayer(name, sha256, peer) if self._layers:
-                return self._layers.install(name, sha256, self._tcp.fetch(peer) if peer else None)
-            case messages.FindPort():
-                return messages.FreePort(free_port())
-            case messages.SampleRanks(query):
-                return messages.Sampled(self._sampler.sample(query))
-            case messages.CountLinkDrops(interface):
-                return messages.LinkDrops(count_link_drops(interface))
             case messages.EndJobs():
                 self._end_jobs()
+            case _:
+                return self._host.answer(request)
         return messages.Done()
 
     def _from_launcher(self, launcher: Launcher, patience_s: float) -> Iterator[messages.ToAgent]:
@@ -221,17 +186,11 @@ class Agent:
         self._start(partial(held.let_launchers_in, self._obey))
         self._start(guard)
 
-    @cached_property
-    def _sampler(self) -> "Sampler":
-        from gpucheck.runtime.agent.sampler import Sampler
-
-        return Sampler([gpu.index for gpu in self._facts.facts.gpus])
-
     def _offer_facts(self, probe: Channel[HostFacts]) -> None:
         with probe.stream:
             if (facts := next(probe.messages(), None)) is None:
                 self.leave(1)  # the child has printed why
-        self._facts = messages.Facts(facts)
+        self._host = HostRequests(facts, self._tcp, self._layers)
         self._launcher.send(messages.FactsReady(facts.hostname))
 
     def _beat(self, launcher: Launcher) -> None:
@@ -274,20 +233,6 @@ def _send_facts(begin: messages.Begin, agent: Channel[None]) -> None:
             begin.site_mpirun, begin.call_timeout_s, begin.token, is_a_copy=bool(copied_env())
         )
     )
-
-
-def _all_at_once(tasks: Iterable[Callable[[], T]]) -> list[T]:
-    results: dict[int, T] = {}
-
-    def run(position: int, task: Callable[[], T]) -> None:
-        results[position] = task()
-
-    threads = [threading.Thread(target=run, args=work, daemon=True) for work in enumerate(tasks)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return [results[position] for position in range(len(threads))]
 
 
 def main() -> None:

@@ -1,0 +1,85 @@
+"""An agent's answers to the requests that read or test its host.
+
+What only some commands need is imported late: a large cluster's probe is mostly agents starting.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeVar
+
+from gpucheck.model.facts import HostFacts
+from gpucheck.probes.nics import count_link_drops
+from gpucheck.runtime.agent.tcp import TcpTester, free_port
+from gpucheck.runtime.protocol import messages
+
+if TYPE_CHECKING:
+    from gpucheck.runtime.agent.layers import LayerStore
+    from gpucheck.runtime.agent.sampler import Sampler
+
+T = TypeVar("T")
+
+
+class HostRequests:
+    def __init__(self, facts: HostFacts, tcp: TcpTester, layers: "LayerStore | None") -> None:
+        self._facts, self._tcp, self._layers = facts, tcp, layers
+
+    def answer(self, request: messages.Request) -> messages.Reply:
+        match request:
+            case messages.SendFacts():
+                return messages.Facts(self._facts)
+            case messages.Listen(addresses, is_lasting):
+                return messages.Listening(self._tcp.listen(addresses, is_lasting=is_lasting))
+            case messages.Dial(peers, timeout_s):
+                dials = [partial(self._tcp.dial, peer, timeout_s) for peer in peers]
+                return messages.Dialled(_all_at_once(dials))
+            case messages.MeasureSpeed(peer, duration_s):
+                return messages.Speed(self._tcp.speed_gbit_s(peer, duration_s))
+            case messages.CountResent():
+                return self._tcp.count_resent()
+            case messages.StopListening():
+                self._tcp.stop_listening()
+            case messages.TryGpus(orders, timeout_s):
+                from gpucheck.runtime.agent.gpu_work import run_trial
+
+                trials = [partial(run_trial, order, env, timeout_s) for order, env in orders]
+                return messages.Tried(_all_at_once(trials))
+            case messages.CopyBetweenGpus():
+                from gpucheck.runtime.agent.gpu_work import run_peer_copies
+
+                return messages.Copied(run_peer_copies(request))
+            case messages.ReadAgain():
+                from gpucheck.runtime.agent.gpu_work import read_counters
+
+                return read_counters(request)
+            case messages.LinkLayers(names) if self._layers:
+                return self._layers.link(names)
+            case messages.InstallLayer(name, sha256, peer) if self._layers:
+                return self._layers.install(name, sha256, self._tcp.fetch(peer) if peer else None)
+            case messages.FindPort():
+                return messages.FreePort(free_port())
+            case messages.SampleRanks(query):
+                return messages.Sampled(self._sampler.sample(query))
+            case messages.CountLinkDrops(interface):
+                return messages.LinkDrops(count_link_drops(interface))
+        return messages.Done()
+
+    @cached_property
+    def _sampler(self) -> "Sampler":
+        from gpucheck.runtime.agent.sampler import Sampler
+
+        return Sampler([gpu.index for gpu in self._facts.gpus])
+
+
+def _all_at_once(tasks: Iterable[Callable[[], T]]) -> list[T]:
+    results: dict[int, T] = {}
+
+    def run(position: int, task: Callable[[], T]) -> None:
+        results[position] = task()
+
+    threads = [threading.Thread(target=run, args=work, daemon=True) for work in enumerate(tasks)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return [results[position] for position in range(len(threads))]
