@@ -194,6 +194,11 @@ def test_a_rank_that_has_gone_is_placed_by_its_neighbour():
     assert found.findings[0].summary.startswith("rank 2 on b has gone while 3 ranks wait")
 
 
+def test_a_job_that_ends_while_it_is_sampled_is_not_hung():
+    kinds, found = verdict(lambda n, second: rank(n) if second < 3 else None)
+    assert (kinds, found.is_hung) == ([], False)
+
+
 def test_half_in_each_of_two_collectives_blames_no_host():
     barrier = (Frame("barrier", C10D, 4000), *AT_ITEM)
     assert verdict(lambda n, _: rank(n, barrier) if n < 2 else rank(n))[0] == [

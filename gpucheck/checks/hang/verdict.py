@@ -29,6 +29,8 @@ class Verdict(NamedTuple):
 
 def judge(activity: Activity, hosts: Mapping[str, Host], network: list[Finding] | None) -> Verdict:
     """`network` has the faults of the network between the ranks, if that was tested."""
+    if not activity.ranks:  # the job has ended meanwhile
+        return Verdict([])
     culprits, pace = Culprits(activity, hosts), activity.pace()
     unread = unread_stacks(activity, hosts)
     halted = [*culprits.stopped(), *culprits.on_lost_gpus()]
