@@ -16,8 +16,8 @@ _VALUES_SAMPLED = 4096  # of each tensor
 
 def from_hub(loader: Any, name: str, **options: Any) -> Any:
     """Load by name or from a folder. A model's own code is never run."""
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
