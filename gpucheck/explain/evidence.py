@@ -18,6 +18,7 @@ _NOT_A_HOST = re.compile(
     r"|\d+|.*[A-Z].*|.*\.(py|sh|cc|so)\b.*|.*_.*"
 )
 _STREAM = re.compile(r"(?i)std(err|out)|wandb|error|warn(ing)?|info|debug|critical|\d+")
+_PDSH_REPORT = re.compile(r"pdsh@\S+: (\S+): ")
 _SHARED = re.compile(r"Per user-direction|srun:|<std(out|err)>|JobError: ")
 _FAILED_WORKER = re.compile(r"failed \(exitcode: -?\d+\) local_rank: (\d+)")
 _MOST_RANKS_OF_ONE_HOST = 8
@@ -47,6 +48,11 @@ def _is_under_pdsh(line: Sighting) -> bool:
     return is_repeated and not _STREAM.fullmatch(label)
 
 
+def _form(name: str) -> str:
+    """What the names of one cluster's hosts share."""
+    return re.sub(r"\d", "0", name)
+
+
 class Evidence:
     def __init__(self, run: list[Part]) -> None:
         sightings = [line for part in run for line in part.sightings]
@@ -67,6 +73,9 @@ class Evidence:
             line.groups.get(key) for line in self.all for key in ("host", "peer")
         }
         self._known |= {line.origin.label for line in self.all if _is_under_pdsh(line)}
+        self._known |= {host for line in self.all for host in _PDSH_REPORT.findall(line.text)}
+        # Where gpu01 is a host and stands before lines, so is gpu02, though it reads like a device.
+        self._host_forms = {_form(name) for name in self._labels if name and name in self._known}
         self._aliases: defaultdict[object, set[str]] = defaultdict(set)
         self._placed_ranks: set[int] = set()
         for sighting in self.all:
@@ -148,7 +157,7 @@ class Evidence:
         looks_so = is_address(label) or (
             has_digit and self._labels[label] > 1 and not _NOT_A_HOST.fullmatch(label)
         )
-        return label in self._known or looks_so
+        return label in self._known or looks_so or _form(label) in self._host_forms
 
     def _only(self, key: object) -> str | None:
         """Give the host that a rank, an address or a file stands for, if there is just one."""

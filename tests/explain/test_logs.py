@@ -85,6 +85,8 @@ BIND_WARNING = "[W socket.cpp:4] [c10d] failed to bind (errno: 98 - Address alre
 STALL = "1: W x.cc:1] submitted by subset of ranks and are waiting for remainder of ranks\n"
 SHUT_DOWN = "[a:7] HorovodInternalError: Horovod has been shut down.\n"
 FREE = "ValueError: ({}/80.0 GiB) on startup is less than desired GPU memory utilization\n"
+UNDER_PDSH = "gpu01: gpu01:1:1 [0] NCCL INFO NCCL version 2.21.5+cuda12.4\n"
+ECC = "CUDA error: uncorrectable ECC error encountered\n"
 SSH_EXIT = "pdsh@a: {}: ssh exited with exit code {}\n"
 
 
@@ -102,6 +104,13 @@ SSH_EXIT = "pdsh@a: {}: ssh exited with exit code {}\n"
         ),
         (WORK.format(0, 90, "SEND") + WORK.format(1, 90, "RECV"), "collective-timeout", []),
         ("exits with return code = -9\n", "process-killed", []),
+        (UNDER_PDSH + f"gpu02: {ECC}", "gpu-ecc", ["gpu02"]),
+        (f"gpu02: {ECC}" + SSH_EXIT.format("gpu02", 134), "gpu-ecc", ["gpu02"]),
+        (UNDER_PDSH + "gpu02: exits with return code = -9\n", "process-killed", ["gpu02"]),
+        (UNDER_PDSH.removeprefix("gpu01: ") + f"gpu3: {ECC}", "gpu-ecc", ["gpu01"]),
+        ("step 1 loss 2.0\nLoss is nan, stopping training\n", "unrecognised", []),
+        ("Set the environment variable HYDRA_FULL_ERROR=1 for a trace.\n", "unrecognised", []),
+        ("Job was held.\n\tJob has gone over memory limit of 9 MB\n", "host-out-of-memory", []),
         ("NCCL INFO comm 0x1 rank 0 nranks 2 - Init START\n", "unrecognised", []),
         ("2026-01-01 ERROR shard 4 is missing\n", "unrecognised", []),
         (ORDINAL, "too-many-gpus-requested", []),
