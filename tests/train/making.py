@@ -152,7 +152,7 @@ def write_texts(folder, each=120):
         (folder / f"{part}.csv").write_text("\n".join(rows))
 
 
-def write_text_model(folder, family, width=32):
+def write_text_model(folder, family, width=32, layers=1):
     """A tiny GPT-2, DistilBERT or ALBERT with random weights, and a tokenizer of WORDS."""
     import torch
     import transformers
@@ -161,7 +161,7 @@ def write_text_model(folder, family, width=32):
     transformers.BertTokenizer({token: at for at, token in enumerate(tokens)}).save_pretrained(
         folder
     )
-    sizes = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": 2}
     sizes |= {"albert": {"embedding_size": 16, "intermediate_size": 64}}.get(family, {})
     config = transformers.AutoConfig.for_model(
         family, vocab_size=len(tokens), initializer_range=0.2, **sizes

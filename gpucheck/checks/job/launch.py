@@ -84,7 +84,10 @@ def check_fault(fault: JobFault, plan: Plan, hosts: list[Host]) -> Finding:
             cause, fix = recognise(fault.detail) or unknown
         case "timeout":
             cause, what = Cause.JOB_TIMEOUT, "these hosts still owed a result when time ran out"
-            fix = "Run again on fewer hosts to narrow it down; if only slow, raise --timeout or -T"
+            fix = (
+                "Run again on fewer hosts to narrow it down; "
+                "if only slow, raise --timeout, or a benchmark's -T"
+            )
     evidence = [*filter(None, [fault.detail]), *fault.output]
     finding = Finding(cause, "fail", fault.hosts, f"{what} during: {fault.stage}", evidence, fix)
     return _with_explanation(finding, fault, plan)

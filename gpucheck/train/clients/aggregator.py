@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpucheck.train.clients.methods import Aggregation, check_state, checked_update, load_method
+from gpucheck.train.clients.methods import Aggregation, checked_update, load_method, normalize_state
 from gpucheck.train.clients.settings import ClientsSettings
 from gpucheck.train.pytorch.exchange import Exchange
 from gpucheck.train.pytorch.seeding import seed_everything
@@ -65,7 +65,7 @@ class Aggregator:
         if exchange.rank == 0:
             given, name = self._given(is_sound, number), self._settings.aggregation
             combined.copy_(checked_update(self._method(given), combined, name))
-            check_state(self._state, name)
+            normalize_state(self._state, name)
             if not combined.isfinite().all():
                 raise FloatingPointError(f"the update from {name} has NaN or infinite values")
         exchange.broadcast(combined)

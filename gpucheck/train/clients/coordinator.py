@@ -7,7 +7,7 @@ import numpy as np
 
 from gpucheck.model.errors import InputError
 from gpucheck.train.clients import clock
-from gpucheck.train.clients.methods import Selection, check_state, load_method
+from gpucheck.train.clients.methods import Selection, load_method, normalize_state
 from gpucheck.train.clients.oort import Oort
 from gpucheck.train.clients.profiles import read_availability, read_speeds
 from gpucheck.train.clients.settings import ClientsSettings
@@ -101,6 +101,7 @@ class Coordinator:
         self.method_state |= {
             name.removeprefix(_METHOD): state[name] for name in state if name.startswith(_METHOD)
         }
+        normalize_state(self.method_state, "the checkpoint")
         if self._oort:
             self._oort.state = {name: state[name] for name in self._oort.state}
 
@@ -130,7 +131,7 @@ class Coordinator:
             state=self.method_state,
         )
         name, chosen = self._settings.sample_mode, np.asarray(self._select(given))
-        check_state(self.method_state, name)
+        normalize_state(self.method_state, name)
         is_a_list = chosen.ndim == 1 and len(chosen) > 0
         if not is_a_list or len(np.intersect1d(chosen, candidates + 1)) < len(chosen):
             raise ValueError(

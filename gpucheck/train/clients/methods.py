@@ -63,12 +63,15 @@ def checked_update(update: object, like: Tensor, whose: str) -> Tensor:
     )
 
 
-def check_state(state: State, whose: str) -> None:
-    """Refuse at once what a checkpoint could not give back as it was."""
+def normalize_state(state: State, whose: str) -> None:
+    """Leave the state as a checkpoint would give it back, or refuse what one cannot hold."""
     for name, value in state.items():
-        is_numpy = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
-        if not isinstance(name, str) or not (is_numpy or isinstance(value, int | float)):
+        is_numeric = isinstance(value, np.ndarray | np.generic | int | float)
+        if not (isinstance(name, str) and is_numeric and np.asarray(value).dtype.kind in "biuf"):
             raise TypeError(
                 f"{whose} left a {type(value).__name__} in state[{name!r}]; "
-                "the state holds numbers and NumPy arrays of them, under names that are text"
+                "the state holds numbers of up to 64 bits and NumPy arrays of them, "
+                "under names that are text"
             )
+        if np.ndim(value) == 0:
+            state[name] = np.asarray(value).item()

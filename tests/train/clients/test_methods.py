@@ -48,6 +48,20 @@ def keeps_a_tensor(aggregation):
     return aggregation.state["step"]
 
 
+def keeps_a_huge_number(selection):
+    selection.state["seed"] = 2**70
+    return selection.clients
+
+
+def keeps_numbers(selection):
+    if selection.round == 1:
+        selection.state.update(whole=3, real=2.5, flag=True, narrow=np.float32(1), row=np.ones(1))
+    else:
+        types = [type(selection.state[name]) for name in ("whole", "real", "flag", "narrow", "row")]
+        assert types == [int, float, bool, float, np.ndarray]
+    return selection.clients[: selection.state["whole"]]
+
+
 def scalar(aggregation):
     return aggregation.updates.mean()
 
@@ -101,6 +115,12 @@ def test_the_example_learns_and_resumes_with_its_state(monkeypatch):
     assert torch.equal(resumed.federation.server.weights, whole.federation.server.weights)
 
 
+def test_numbers_in_the_state_have_the_same_types_after_resuming():
+    job = DIGITS | {"sample_mode": f"{HERE}:keeps_numbers", "rounds": 2}
+    resumed = train(job, train(job | {"rounds": 1}).files[CHECKPOINT_FILE])
+    assert torch.equal(resumed.federation.server.weights, train(job).federation.server.weights)
+
+
 @pytest.mark.parametrize(
     ("job", "error", "message"),
     [
@@ -112,6 +132,7 @@ def test_the_example_learns_and_resumes_with_its_state(monkeypatch):
         ({"sample_mode": f"{HERE}:twice"}, ValueError, "each once"),
         ({"sample_mode": f"{HERE}:keeps_a_list"}, TypeError, r"a list in state\['rounds'\]"),
         ({"aggregation": f"{HERE}:keeps_a_tensor"}, TypeError, "a Tensor in state"),
+        ({"sample_mode": f"{HERE}:keeps_a_huge_number"}, TypeError, "up to 64 bits"),
         ({"task": "nlp", "data_set": "digits"}, InputError, "task nlp takes text, blog"),
         ({"aggregation": f"{HERE}:scalar"}, ValueError, r"has shape \(\)"),
     ],

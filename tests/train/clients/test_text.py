@@ -1,6 +1,7 @@
 """Hugging Face models, on tiny ones with random weights."""
 
 import codecs
+import json
 import shutil
 
 import pytest
@@ -105,11 +106,83 @@ def test_the_weights_of_another_model_are_refused(folder, tmp_path):
         train(SHORT | {"task": "nlp", "model": tmp_path, "data_dir": folder})
 
 
-def test_a_change_to_any_frozen_layer_changes_the_fingerprint(folder, tmp_path):
+def change_config(model, **changes):
+    config = model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gpt2", {"n_layer": 1}, "they have more layers"),
+        ("distilbert", {"n_layers": 1}, "they have more layers"),
+        ("gpt2", {"n_layer": 3}, "tensors are missing"),
+    ],
+)
+@pytest.mark.parametrize("task", ["nlp", "text_clf"])
+def test_a_config_that_does_not_fit_is_refused(folder, tmp_path, family, changes, message, task):
+    making.write_text_model(tmp_path, family, layers=2)
+    change_config(tmp_path, **changes)
+    with pytest.raises(InputError, match=message):
+        train(SHORT | {"task": task, "model": tmp_path, "data_dir": folder})
+
+
+@pytest.mark.parametrize("task", ["nlp", "text_clf"])
+def test_a_tokenizer_larger_than_its_model_is_refused(folder, tmp_path, task):
+    making.write_text_model(tmp_path, "gpt2")
+    change_config(tmp_path, vocab_size=6)
+    with pytest.raises(InputError, match="and the model knows 6"):
+        train(SHORT | {"task": task, "model": tmp_path, "data_dir": folder, "pretrained": False})
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_git_lfs_pointer_for_weights_is_named(folder, tmp_path, name):
+    shutil.copytree(folder / "gpt2", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / name).write_text("version 1\noid sha256:0\nsize 9000\n")
+    with pytest.raises(InputError, match=r"weights of .* cannot be read"):
+        train(SHORT | {"task": "nlp", "model": tmp_path, "data_dir": folder})
+
+
+def test_adapters_alone_are_not_a_model(folder, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="holds only LoRA adapters"):
+        train(SHORT | {"task": "nlp", "model": tmp_path, "data_dir": folder})
+
+
+@pytest.mark.parametrize(
+    ("task", "file", "data", "message"),
+    [
+        ("nlp", "train/site/notes", b"red cats run", "site is a folder"),
+        ("nlp", "train/1", "red cats run".encode("utf-16-le"), "NUL bytes"),
+        ("text_clf", "test.csv", b"text,label\nred cats run,1\n", "no label in common"),
+        ("text_clf", "test.csv", b'text\tlabel\n"red" cats\tcats\n', "quotation marks"),
+    ],
+)
+def test_data_that_would_be_misread_is_refused(folder, tmp_path, task, file, data, message):
+    making.write_texts(tmp_path)
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_bytes(data)
+    with pytest.raises(InputError, match=message):
+        train(SHORT | {"task": task, "model": folder / "gpt2", "data_dir": tmp_path})
+
+
+def test_a_resumed_model_may_move_but_keeps_its_config(folder, tmp_path):
+    job = SHORT | {"task": "nlp", "data_dir": folder, "lora_rank": 2, "rounds": 2}
+    saved = train(job | {"model": folder / "gpt2", "rounds": 1}).files[CHECKPOINT_FILE]
+    shutil.copytree(folder / "gpt2", tmp_path, dirs_exist_ok=True)
+    assert len(train(job | {"model": tmp_path}, saved).history) == 2
+    change_config(tmp_path, n_head=8)
+    with pytest.raises(InputError, match="other data, clients or model"):
+        train(job | {"model": tmp_path}, saved)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_change_to_any_pretrained_layer_changes_the_fingerprint(folder, tmp_path, rank):
     from safetensors.torch import load_file, save_file
 
     shutil.copytree(folder / "gpt2", tmp_path, dirs_exist_ok=True)
-    job = SHORT | {"task": "nlp", "model": tmp_path, "data_dir": folder, "lora_rank": 2}
+    job = SHORT | {"task": "nlp", "model": tmp_path, "data_dir": folder, "lora_rank": rank}
     saved = train(job | {"rounds": 1}).files[CHECKPOINT_FILE]
     weights = load_file(folder / "gpt2/model.safetensors")
     weights["transformer.h.0.mlp.c_fc.weight"] += 0.01
@@ -121,7 +194,7 @@ def test_a_change_to_any_frozen_layer_changes_the_fingerprint(folder, tmp_path):
 @pytest.mark.parametrize(
     ("job", "message"),
     [
-        ({"model": "./absent"}, "absent cannot be loaded"),
+        ({"model": "./absent"}, "absent is not a folder"),
         ({"block_size": 2000}, "takes at most 1024 tokens"),
         ({"block_size": 1000}, "has no text file of at least 1000 tokens"),
         ({"lora_rank": 2, "lora_modules": "absent"}, "lora_modules: "),

@@ -44,6 +44,8 @@ def read_blocks(
     folder: Path, tokenizer: Any, size: int, most_files: int | None, heartbeat: Heartbeat
 ) -> tuple[Tokens, Indices]:
     """Cut each file into blocks, and give them with the number of each one's file."""
+    if inner := next((path for path in folder.glob("[!.]*") if path.is_dir()), None):
+        raise InputError(f"{inner} is a folder; put one text file for each client in {folder}")
     # FedScale and PyramidFL keep a cache of tokens among the files.
     files = [
         file for file in folder.glob("[!.]*") if file.is_file() and "_cached_lm_" not in file.name
@@ -72,7 +74,8 @@ def read_labelled(file: Path) -> Table:
     try:
         rows = [(reader.line_num, row) for row in reader if any(row)]
     except csv.Error as error:
-        raise InputError(f"{file}:{reader.line_num}: {error}") from None
+        advice = 'Put a cell that holds quotation marks inside a pair of them, and double each: ""'
+        raise InputError(f"{file}:{reader.line_num}: {error}", advice) from None
     header = [name.strip().lower() for name in rows[0][1]] if rows else []
     if len(rows) < 2 or not {"text", "label"} <= set(header):
         raise InputError(f"{file}: expected rows under a header of text,label")
@@ -98,8 +101,11 @@ def padded(texts: list[str], tokenizer: Any, size: int, heartbeat: Heartbeat) ->
 
 def _text_of(file: Path) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(read_bytes(file)), "utf-8-sig").read()
+        text = io.TextIOWrapper(io.BytesIO(read_bytes(file)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise InputError(
             f"{file} is not UTF-8 text: {error.reason}, at byte {error.start}"
         ) from None
+    if "\0" in text:
+        raise InputError(f"{file} is not UTF-8 text: it has NUL bytes, as UTF-16 does")
+    return text

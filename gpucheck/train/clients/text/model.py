@@ -1,17 +1,35 @@
 """A Hugging Face model, whole or with LoRA adapters, as a module that takes one tensor."""
 
+import json
+import pickle
+import re
 import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from gpucheck.model.errors import InputError
 from gpucheck.train.clients.settings import ClientsSettings
 
 _VALUES_SAMPLED = 4096  # of each tensor
+_LAYER_NUMBER = re.compile(r"\.\d+\.")
+_CONFIG_ORIGIN = ("_commit_hash", "_name_or_path", "transformers_version")
+
+
+def read_config(name: str) -> Any:
+    folder = Path(name)
+    if name.startswith((".", "/")) and not folder.is_dir():
+        raise InputError(f"model: {name} is not a folder")
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise InputError(
+            f"model: {name} holds only LoRA adapters",
+            "Use --resume to train them further, or merge them with peft's merge_and_unload()",
+        )
+    return from_hub(transformers.AutoConfig, name)
 
 
 def from_hub(loader: Any, name: str, **options: Any) -> Any:
@@ -20,6 +38,11 @@ def from_hub(loader: Any, name: str, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except (SafetensorError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"model: the weights of {name} cannot be read: {error}",
+            "Copy them again; in a Git clone, run: git lfs pull",
+        ) from None
     except (OSError, ValueError) as error:
         raise InputError(
             f"model: {name} cannot be loaded: {' '.join(str(error).split())}"
@@ -37,7 +60,7 @@ class TextModel(nn.Module):
     ) -> None:
         """`dtype` is that of the weights that LoRA leaves frozen."""
         super().__init__()
-        self._tokenizer, self.checksum = tokenizer, 0
+        self._tokenizer, self.checksum = tokenizer, _config_checksum(settings.model)
         self._is_merged = bool(settings.lora_rank) and settings.data_set == "text_clf"
         if not settings.pretrained:
             self.model = loader.from_config(config, dtype=torch.float32, trust_remote_code=False)
@@ -46,9 +69,9 @@ class TextModel(nn.Module):
         options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
         self.model, found = from_hub(loader, settings.model, **options)
         untrained = sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])})
-        _require_weights(self.model, settings.model, untrained)
+        _require_weights(self.model, settings.model, untrained, found["unexpected_keys"])
+        self.checksum = _weights_checksum(self.model, untrained, self.checksum)
         if settings.lora_rank:
-            self.checksum = _checksum(self.model, untrained)
             self.model = _with_adapters(self.model, settings, untrained)
 
     def forward(self, tokens: Tensor) -> Any:
@@ -64,7 +87,7 @@ class TextModel(nn.Module):
         self._tokenizer.save_pretrained(folder)
 
 
-def _require_weights(model: Any, name: str, untrained: list[str]) -> None:
+def _require_weights(model: Any, name: str, untrained: list[str], unused: set[str]) -> None:
     """Only a head may be new. BERT's pooler is one, though it lies inside the base model."""
     prefix = f"{model.base_model_prefix}."
     if lacking := [key for key in untrained if key.startswith(prefix) and ".pooler." not in key]:
@@ -74,10 +97,27 @@ def _require_weights(model: Any, name: str, untrained: list[str]) -> None:
             "To train from random weights, set pretrained: false",
         )
 
+    def kind(key: str) -> str:
+        return _LAYER_NUMBER.sub(".", key.removeprefix(prefix))
 
-def _checksum(model: nn.Module, untrained: list[str]) -> int:
-    """Frozen weights never travel, so hosts with other versions of them must be told apart."""
-    checksum = 0
+    # Another task's head may go unused, but not one more of the model's own layers.
+    kinds = set(map(kind, model.state_dict()))
+    if surplus := sorted(key for key in unused if kind(key) in kinds):
+        raise InputError(
+            f"model: the weights of {name} do not fit its config: "
+            f"they have more layers, such as that of {surplus[0]}"
+        )
+
+
+def _config_checksum(name: str) -> int:
+    """Of the config as it is stored, since each version of transformers adds its own defaults."""
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    kept = {key: value for key, value in stored.items() if key not in _CONFIG_ORIGIN}
+    return zlib.crc32(json.dumps(kept, sort_keys=True).encode())
+
+
+def _weights_checksum(model: nn.Module, untrained: list[str], checksum: int) -> int:
+    """Each host loads its own weights, and so does a resumed run: other versions must show."""
     for name, weights in model.named_parameters():
         if name not in untrained:
             sample = weights.detach().flatten()[:: 1 + weights.numel() // _VALUES_SAMPLED]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gpucheck.model.errors import InputError
 from gpucheck.train.clients.settings import ClientsSettings
 from gpucheck.train.clients.text import corpus
-from gpucheck.train.clients.text.model import TextModel, from_hub
+from gpucheck.train.clients.text.model import TextModel, from_hub, read_config
 from gpucheck.train.data.samples import Batch, Tensors
 from gpucheck.train.pytorch.task import Task
 from gpucheck.train.types import Heartbeat, Indices
@@ -31,7 +31,7 @@ class TextTasks:
         self._settings, self._heartbeat = settings, heartbeat
         self._device, self._dtype = device, dtype
         self._root = Path(str(settings.data_dir))
-        self._config = config = from_hub(transformers.AutoConfig, settings.model)
+        self._config = config = read_config(settings.model)
         self._tokenizer = from_hub(transformers.AutoTokenizer, settings.model)
         if len(self._tokenizer) <= len(set(self._tokenizer.all_special_ids)):
             # Without its files, transformers makes one for which every word is unknown.
@@ -58,6 +58,7 @@ class TextTasks:
             corpus.read_blocks(self._root / part, self._tokenizer, size, most, self._heartbeat)
             for part in ("train", "test")
         )
+        self._require_embedding(max(train.max(), test.max()))
         loader = (
             transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
         )
@@ -85,6 +86,11 @@ class TextTasks:
         )
         if len(set(train.labels)) < 2:
             raise InputError(f"{self._root / 'train.csv'} has only one label")
+        if set(train.labels).isdisjoint(test.labels):
+            raise InputError(
+                f"{self._root}: train.csv and test.csv have no label in common; "
+                f"their first are {train.labels[0]!r:.60} and {test.labels[0]!r:.60}"
+            )
         config.id2label = dict(enumerate(names))
         config.label2id = {name: at for at, name in enumerate(names)}
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -95,11 +101,20 @@ class TextTasks:
             tokens = corpus.padded(
                 table.texts, tokenizer, self._settings.block_size, self._heartbeat
             )
+            self._require_embedding(int(tokens.max()))
             labels = torch.tensor([config.label2id[label] for label in table.labels])
             samples.append(Tensors(tokens, labels, self._device))
             checksum = zlib.crc32(tokens.numpy().data, checksum)
         owners = np.unique(train.clients, return_inverse=True)[1] if train.clients else None
         return Task(model, samples[0], samples[1], checksum=checksum, save=model.save), owners
+
+    def _require_embedding(self, token: int) -> None:
+        """By the data's highest token, since many tokenizers have spare ones that no text uses."""
+        if token >= (known := getattr(self._config, "vocab_size", np.inf)):
+            raise InputError(
+                f"model: the tokenizer of {self._settings.model} does not fit it: "
+                f"it gives token {token}, and the model knows {known}"
+            )
 
     def _model(self, loader: Any) -> TextModel:
         return TextModel(self._settings, loader, self._config, self._tokenizer, self._dtype)
