@@ -10,8 +10,8 @@ from gpucheck.model.ranks import is_library
 _CAPTION_REACH_LINES = 10  # from "Fatal error, error stack:" to the error itself
 
 
-def errors_in(evidence: Evidence) -> list[Sighting]:
-    own, endings = own_errors(evidence), endings_in(evidence)
+def errors_in(evidence: Evidence, own: list[Sighting]) -> list[Sighting]:
+    endings = endings_in(evidence)
     symptoms = _timed(evidence.of_role("symptom"))
     symptoms.sort(key=lambda line: line.signature.name in ("peer-closed", "nccl-error"))
     doubts = [line for line in evidence.doubts() if line.signature.cause != Cause.PEER_DIED]

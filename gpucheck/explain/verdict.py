@@ -54,11 +54,8 @@ def _as_earlier_run(run: list[Part]) -> Finding:
 
 
 def _judge(evidence: Evidence) -> list[Finding]:
-    suspects, errors, own = (
-        _merged(rank_causes(evidence)),
-        errors_in(evidence),
-        own_errors(evidence),
-    )
+    suspects, own = _merged(rank_causes(evidence)), own_errors(evidence)
+    errors = errors_in(evidence, own)
     root = next((each for each in suspects if _accounts_for(each, errors, own, evidence)), None)
     if root is None and errors:
         root = _from_first_error(errors, evidence)

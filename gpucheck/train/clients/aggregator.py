@@ -21,7 +21,7 @@ class Aggregator:
         self, settings: ClientsSettings, weights: Tensor, sizes: Indices, columns: int, state: State
     ) -> None:
         self._settings, self._weights, self._sizes, self._state = settings, weights, sizes, state
-        self._table_shape = settings.num_participants, columns
+        self.table_shape = settings.num_participants, columns
         # The updates' sum, then a row of feedback for each client: one all-reduce carries both.
         count = len(weights) + columns * settings.num_participants
         self._totals = weights.new_zeros(count, dtype=torch.float64)
@@ -55,7 +55,7 @@ class Aggregator:
             exchange.sum(self._sum.copy_(update))
             update.copy_(self._sum)
             heartbeat()
-        return self._table.cpu().numpy().reshape(self._table_shape)[: len(self._clients)]
+        return self._table.cpu().numpy().reshape(self.table_shape)[: len(self._clients)]
 
     def combine(self, is_sound: Mask, number: int, exchange: Exchange) -> Tensor:
         if not self._method:

@@ -64,7 +64,7 @@ class Rounds:
         reporter.begin(f"round {number}")
         aggregator = federation.aggregator
         aggregator.begin(work.clients)
-        rows = np.zeros((settings.num_participants, 1 + len(Feedback._fields)))
+        rows = np.zeros(aggregator.table_shape)
         for slot in assign(work.steps, self._exchange.size)[self._exchange.rank]:
             rows[slot] = self._train(number, work, slot)
             if rows[slot, 0] == _UPDATED:

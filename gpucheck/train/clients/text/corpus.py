@@ -44,12 +44,11 @@ def read_blocks(
     folder: Path, tokenizer: Any, size: int, most_files: int | None, heartbeat: Heartbeat
 ) -> tuple[Tokens, Indices]:
     """Cut each file into blocks, and give them with the number of each one's file."""
-    if inner := next((path for path in folder.glob("[!.]*") if path.is_dir()), None):
+    paths = list(folder.glob("[!.]*"))
+    if inner := next(filter(Path.is_dir, paths), None):
         raise InputError(f"{inner} is a folder; put one text file for each client in {folder}")
     # FedScale and PyramidFL keep a cache of tokens among the files.
-    files = [
-        file for file in folder.glob("[!.]*") if file.is_file() and "_cached_lm_" not in file.name
-    ]
+    files = [path for path in paths if path.is_file() and "_cached_lm_" not in path.name]
     blocks = []
     for file in sorted(files, key=lambda file: (len(file.name), file.name))[:most_files]:
         tokens = tokenizer(_text_of(file), add_special_tokens=False, verbose=False)["input_ids"]
