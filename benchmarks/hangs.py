@@ -81,7 +81,8 @@ def measure() -> None:
     print(f"restarts so far: {job.text.count('restart 1')}")
     lab.drop_incoming("node3")
     job.wait_for("restart 1 of 1")
-    order.give_and_await("slow")
+    order.give_and_await("slow")  # a new order, which only the restarted job can note
+    order.give_and_await("")  # a whole step, for the mean
     finish(job, order)
 
 

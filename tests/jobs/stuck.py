@@ -22,7 +22,7 @@ def wait_for_next_order(fault):
 
 
 def load_batch(fault):
-    time.sleep(0.3 if fault == "slow" else 0.02)
+    time.sleep(0.8 if fault == "slow" else 0.02)  # less than the second between two samples
     while fault == "loader" == ORDER.read_text():
         time.sleep(0.2)
     return torch.ones(1024)
@@ -80,7 +80,12 @@ def main():
             break
         if rank == 0:
             ORDER.with_name("doing").write_text(f"{fault} {steps}")
-        steps, total = steps + 1, total + step(rank, fault, side)
+        if fault == "slow":
+            # No all_reduce: on busy cores it takes a second, and rank 5 would not stand out.
+            load_batch(fault if rank == 5 else "")
+            dist.barrier()
+        else:
+            steps, total = steps + 1, total + step(rank, fault, side)
     print(f"mean {total / steps} after {os.environ.get('TORCHELASTIC_RESTART_COUNT')} restarts")
     dist.destroy_process_group()
 
