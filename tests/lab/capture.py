@@ -18,7 +18,8 @@ def record(output):
             while not output.with_suffix(".stop").exists():
                 with contextlib.suppress(TimeoutError):
                     frame, (_, _, direction, *_) = tap.recvfrom(1 << 17)
-                    file.write(frame * (direction == socket.PACKET_OUTGOING))
+                    if direction == socket.PACKET_OUTGOING:
+                        file.write(frame.rstrip(b"\0"))  # the speed test sends 200 MB of zeros
     output.with_suffix(".stop").unlink()
 
 

@@ -11,6 +11,7 @@ from tests.running import REPOSITORY
 pytestmark = pytest.mark.lab("names", hosts=2)
 WEIGHTS = np.linspace(0.1, 0.2, 512, dtype=np.float32)
 FEATURES = np.arange(8, dtype=np.float32) + np.float32(1234.5678)
+TLS_RECORD = b"\x17\x03\x03"
 WITH_TLS = REPOSITORY / ".cache/xgboost-tls"
 
 
@@ -44,7 +45,7 @@ def test_the_weights_cross_only_without_encrypt(lab):
     clear, clear_frames = train(lab, job)
     secret, frames = train(lab, job | {"encrypt": True})
     assert any(run in clear_frames for run in runs)
-    assert len(frames) > len(clear_frames) / 2
+    assert frames.count(TLS_RECORD) > 10  # so the capture did see the training
     assert not any(run in frames for run in runs)
     assert metrics(secret) == metrics(clear)
     assert secret.report["training"]["is_encrypted"]
@@ -60,6 +61,7 @@ def test_histograms_cross_only_without_encrypt(lab):
     clear, clear_frames = train(lab, job)
     secret, frames = train(lab, job | {"encrypt": True}, "--env", f"PYTHONPATH={WITH_TLS}")
     assert all(value.tobytes() in clear_frames for value in FEATURES)
+    assert frames.count(TLS_RECORD) > 10
     assert sum(value.tobytes() in frames for value in FEATURES) <= 1  # four bytes can be chance
     assert metrics(secret) == metrics(clear)
 
