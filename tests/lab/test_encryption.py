@@ -45,6 +45,7 @@ def test_the_weights_cross_only_without_encrypt(lab):
     clear, clear_frames = train(lab, job)
     secret, frames = train(lab, job | {"encrypt": True})
     assert any(run in clear_frames for run in runs)
+    assert len(frames) > len(clear_frames) / 2
     assert frames.count(TLS_RECORD) > 10  # so the capture did see the training
     assert not any(run in frames for run in runs)
     assert metrics(secret) == metrics(clear)
